@@ -1,0 +1,14 @@
+"""Fast, exact training of vision-language models on the Hugging Face stack."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that the readers and `vlm-hf --help` do not wait for torch.
+_HOMES = {"DataCollatorForVis2Seq": "vlm_hf.data.collator", "load_prepared": "vlm_hf.data.prepared"}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vlm_hf' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,62 @@
+"""The one type that every source becomes."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Task = Literal["caption", "dialogue"]
+
+
+@dataclass(slots=True)
+class Turn:
+    """A prompt and its answer. Both are plain text: nothing in them is a marker or a control token."""
+
+    prompt: str
+    answer: str
+    images_at: tuple[int, ...] = ()  # offsets into `prompt` at which the record's next images stand
+    learn: bool = True  # False: the answer is only context
+
+
+@dataclass(slots=True)
+class Thread:
+    """One conversation, which becomes one example. Its turns place each of the record's images once, in order."""
+
+    id: str
+    turns: list[Turn]
+    system: str = ""
+    task: Task = "dialogue"  # a caption has one turn with an empty prompt; the run's `prompt` is put to it
+    trimmed: bool = False  # the reader left out broken messages and kept the good turns
+
+
+@dataclass(slots=True)
+class Record:
+    """Zero or more images and the independent threads about them."""
+
+    id: str
+    images: list[str | bytes]  # absolute paths, http(s) URLs or the bytes of a file
+    threads: list[Thread]
+    # Records with a common name stay on one side of the validation split, as do records with a common picture.
+    kin: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Dropped:
+    """An example that is left out."""
+
+    id: str
+    reason: str  # a short snake_case name that reports count by
+    detail: str = ""  # what was wrong and how to mend it
+    fault: bool = True  # False for a deliberate filter, which does not count towards `max_unusable`
+
+
+@dataclass
+class Source:
+    """One entry of `data` or `eval_data`."""
+
+    path: str  # a file, a folder or a Hub dataset id
+    name: str
+    format: str | None = None
+    image_root: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the format's own keys
