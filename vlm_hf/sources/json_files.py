@@ -1,0 +1,132 @@
+"""JSON and JSON Lines, one record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, TextIO
+
+from vlm_hf.errors import UserError
+from vlm_hf.sources.rows import MAX_DOCUMENT, MAX_RECORD, Entry, Unusable
+
+CHUNK = 2**20
+LOOKAHEAD = 64  # a parse that ends this near the buffer's end may have met a cut token
+TOO_DEEP = "values are nested too deeply"
+NOT_SPACE = re.compile(r"[^ \t\r\n]")
+
+
+def json_entries(file: TextIO, lines_by_name: bool) -> Iterator[Entry]:
+    """The layout is told from the content, since `.json` and `.jsonl` are both used for both."""
+    first, _, rest = file.read(CHUNK).lstrip().partition("\n")
+    first = first.rstrip()
+    file.seek(0)
+    if first.startswith("["):
+        return _list_items(_Scanner(file))
+    if (lines_by_name and first != "{") or (first.endswith("}") and rest.lstrip().startswith("{")):
+        return _lines(file)
+    return _documents(_Scanner(file))
+
+
+def _lines(file: TextIO) -> Iterator[Entry]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise UserError(f"line {number} is over the limit of {MAX_RECORD:,} characters. Write one record a line.")
+        if line.isspace():
+            continue
+        try:
+            # Files that were joined end to end have a byte-order mark in the middle.
+            value = json.loads(line.removeprefix("\ufeff"))
+        except RecursionError:
+            value = Unusable("broken_line", TOO_DEEP)
+        except ValueError as error:
+            fault = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            value = Unusable("broken_line", f"not valid JSON ({fault}); each line must hold one whole record")
+        yield f"line {number}", value
+
+
+def _list_items(scanner: "_Scanner") -> Iterator[Entry]:
+    scanner.take("[")
+    for number in count(1):
+        if scanner.take("]"):
+            break
+        yield f"record {number}", scanner.value(MAX_RECORD)
+        if not scanner.take(",") and scanner.peek() != "]":
+            raise scanner.error("expected ',' or ']'" if scanner.peek() else "the file ends before the closing ']'")
+    if scanner.peek():
+        raise scanner.error("there is more after the list's closing ']'")
+
+
+def _documents(scanner: "_Scanner") -> Iterator[Entry]:
+    for number in count(1):
+        if not scanner.peek():
+            return
+        yield f"record {number}", scanner.value(MAX_DOCUMENT)
+
+
+class _Scanner:
+    """The standard library's C parser over a sliding buffer.
+
+    Unlike yajl-based streaming parsers, it reads the NaN that Python writes, keeps a lone surrogate instead of
+    turning it into "?", and knows the line of an error.
+    """
+
+    def __init__(self, file: TextIO) -> None:
+        self.file, self.buffer, self.at, self.lines_before = file, "", 0, 0
+        self.decode = json.JSONDecoder().raw_decode
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end of the file."""
+        while not (found := NOT_SPACE.search(self.buffer, self.at)):
+            self.at = len(self.buffer)
+            if not self._extend(MAX_RECORD):
+                return ""
+        self.at = found.start()
+        return found[0]
+
+    def take(self, character: str) -> bool:
+        taken = self.peek() == character
+        self.at += taken
+        return taken
+
+    def value(self, limit: int) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self.decode(self.buffer, self.at)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - LOOKAHEAD
+                if cut and self._extend(limit):
+                    continue
+                self.at = error.pos
+                raise self.error(error.msg.removesuffix(" at").removesuffix(" starting")) from None
+            except RecursionError:
+                raise self.error(TOO_DEEP) from None
+            except ValueError:
+                raise self.error("a number has too many digits") from None
+            if end <= len(self.buffer) - LOOKAHEAD or not self._extend(limit):
+                self.at = end
+                return value
+
+    def error(self, fault: str) -> UserError:
+        near = self.buffer[max(self.at - 30, 0) : self.at + 30]
+        return UserError(
+            f"line {self._line()} is not valid JSON ({fault}) near {near!r}. "
+            "Mend it there, or fetch the file again if it was cut short."
+        )
+
+    def _line(self) -> int:
+        return self.lines_before + self.buffer.count("\n", 0, self.at) + 1
+
+    def _extend(self, limit: int) -> bool:
+        held = len(self.buffer) - self.at
+        if held > limit:
+            raise UserError(
+                f"the record at line {self._line()} is over the limit of {limit:,} characters. "
+                "Look for an unclosed bracket, or split it up."
+            )
+        # Growing by a factor keeps the repeated parses of one large value linear in all.
+        more = self.file.read(min(max(CHUNK, 7 * held), limit + LOOKAHEAD - held))
+        if more:
+            self.lines_before = self._line() - 1
+            self.buffer, self.at = self.buffer[self.at :] + more, 0
+        return bool(more)

@@ -1,0 +1,90 @@
+"""What every container yields, and the checks that every format makes on a value."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from vlm_hf.record import Dropped
+
+HEAD = 100  # records looked at to tell the format and the columns
+MAX_RECORD = 64 * 2**20  # characters in one line or one item of a list; room for images in base64
+MAX_DOCUMENT = 2**30  # a file that is one value, as COCO's 92 MB of captions is
+
+
+class Unusable(Exception):
+    """A fault in one record. Reading goes on without it."""
+
+    def __init__(self, reason: str, detail: str, fault: bool = True) -> None:
+        super().__init__(detail)
+        self.reason, self.detail, self.fault = reason, detail, fault
+
+    def dropped(self, example_id: str, place: str) -> Dropped:
+        return Dropped(example_id, self.reason, f"{place}: {self.detail}", self.fault)
+
+
+# Where a value stands ("line 3"), and the value. A container passes on an Unusable for what it could not parse.
+Entry = tuple[str, Any]
+
+
+@dataclass(slots=True)
+class Row:
+    position: int  # counts records from 1, so it is the same in every container
+    place: str
+    fields: dict[str, Any]  # empty if there is a `problem`
+    problem: Unusable | None = None
+
+    def check(self) -> None:
+        if self.problem:
+            raise self.problem
+
+
+def as_row(position: int, place: str, value: Any) -> Row:
+    if isinstance(value, Unusable):
+        return Row(position, place, {}, value)
+    if not isinstance(value, dict):
+        return Row(position, place, {}, wrong_type("the record", value, "an object with named fields"))
+    fields = {field_name(key): cell for key, cell in value.items() if isinstance(key, str)}
+    if len(fields) < len(value):
+        return Row(position, place, {}, Unusable("malformed", "its keys must be text and differ by more than case"))
+    return Row(position, place, fields)
+
+
+@lru_cache(maxsize=1024)
+def field_name(written: str) -> str:
+    """`Image URL` and `image_url` name the same column."""
+    return re.sub(r"[\s-]+", "_", written.strip().lower())
+
+
+def wrong_type(what: str, value: Any, expected: str) -> Unusable:
+    found = "missing" if value is None else f"of type {type(value).__name__}"
+    return Unusable("malformed", f"{what} is {found}; it must be {expected}")
+
+
+def is_blank(value: Any) -> bool:
+    """JSON's null, a table's empty cell, or the NaN that pandas writes for either."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text that a tokenizer and Arrow will accept. Whole numbers count: `3` is a common answer."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise Unusable("invalid_text", f"{what} holds a lone surrogate (half an emoji); remove it") from None
+        return value
+    if is_blank(value):
+        return ""
+    if type(value) is int and value.bit_length() <= 128:
+        return str(value)
+    raise wrong_type(what, value, "text")
+
+
+def as_id(value: Any, default: str = "") -> str:
+    if isinstance(value, float) and not is_blank(value):
+        # pandas turns a column of integers into floats once one of them is missing.
+        return str(int(value) if value.is_integer() else value)
+    return as_text(value, "the id").strip() or default
