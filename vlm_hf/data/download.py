@@ -56,10 +56,15 @@ def without_secrets(url: str) -> str:
     return re.sub(r"\?.+", "?...", url)
 
 
+def cache_path(url: str) -> Path:
+    """Where the URL's file lies once it is whole."""
+    name = hashlib.sha256(url.encode(errors="backslashreplace")).hexdigest()
+    return cache_dir("downloads") / name[:3] / name[3:32]
+
+
 def fetch(url: str) -> Path:
     """The cached file for an image's URL, downloaded first if it is absent."""
-    name = hashlib.sha256(url.encode(errors="backslashreplace")).hexdigest()
-    path = cache_dir("downloads") / name[:3] / name[3:32]
+    path = cache_path(url)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # One lock for each of the 4,096 folders: a lock for each URL would double the number of files.
@@ -154,12 +159,11 @@ def _explain(error: BaseException) -> _Failure:
         return _Failure(f"more than {MAX_REDIRECTS} redirects")
     if isinstance(error, ValueError):
         return _Failure("it is not a valid http(s) address, or redirects to one that is not")
-    wait = None if isinstance(error, requests.exceptions.SSLError) else 0
     while cause := error.__cause__ or error.__context__:
         error = cause
     if isinstance(error, TimeoutError):
-        return _Failure("timed out", wait)
-    return _Failure(getattr(error, "strerror", None) or f"the answer broke off ({type(error).__name__})", wait)
+        return _Failure("timed out", wait=0)
+    return _Failure(getattr(error, "strerror", None) or f"the answer broke off ({type(error).__name__})", wait=0)
 
 
 def _get(url: str, headers: dict[str, str]) -> requests.Response:

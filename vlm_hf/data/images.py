@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from vlm_hf.data.download import MAX_CONNECTIONS, DownloadError, fetch, is_url, without_secrets
+from vlm_hf.data.download import MAX_CONNECTIONS, DownloadError, cache_path, fetch, is_url, without_secrets
 from vlm_hf.errors import UserError
 
 MAX_PIXELS = 160_000_000  # over a 150-megapixel camera's, and under the 179 million at which Pillow refuses
@@ -22,6 +22,7 @@ MAX_FILE_BYTES = 256 * 2**20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
 _LOOK_AHEAD = 4096  # checks under way or waiting to be read, so that one slow URL does not idle the other threads
+_LOSSLESS_JPEG = b"\xff\xc3\x00"  # the marker of the one kind that libjpeg cannot scale down
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -94,9 +95,12 @@ def check_image(ref: str | bytes) -> ImageInfo | ImageFault:
             if image.format == "PNG":
                 image.verify()  # Every chunk has a checksum.
             else:
-                image.draft("L", (1, 1))  # A JPEG is read to its end, but into grey at an eighth of the size.
+                if image.format in ("JPEG", "MPO") and _LOSSLESS_JPEG not in data:
+                    image.draft("L", (1, 1))  # It is read to its end, but into grey at an eighth of the size.
                 image.load()
     except ImageError as error:
+        if isinstance(ref, str) and is_url(ref) and error.fault.reason != "failed_download":
+            cache_path(ref).unlink(missing_ok=True)  # It may have been cut short unnoticed: ask again next time.
         return error.fault
     return ImageInfo(image_key(data), width, height)
 

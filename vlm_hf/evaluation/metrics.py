@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
 import datasets
@@ -19,13 +21,24 @@ _CIDER_SIGMA = 6.0  # the difference in length, in words, over which CIDEr-D's p
 _ROUGE_BETA = 1.2  # how much more recall counts than precision
 
 
+@dataclass
+class _Corpus:
+    """Each prediction with its references, split into words once for all the metrics."""
+
+    texts: list[tuple[str, Sequence[str]]]
+
+    @cached_property
+    def words(self) -> list[tuple[Words, list[Words]]]:
+        return [(caption_words(text), [caption_words(ref) for ref in refs]) for text, refs in self.texts]
+
+
 class _TextMetric(evaluate.Metric):
     """One figure for a corpus in which each prediction has one or more references."""
 
     key: str
 
     @staticmethod
-    def measure(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    def measure(corpus: _Corpus) -> float:
         raise NotImplementedError
 
     def _info(self) -> evaluate.MetricInfo:
@@ -43,9 +56,8 @@ class Cider(_TextMetric):
     key = "cider"
 
     @staticmethod
-    def measure(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-        images = _split(predictions, references)
-        return 10 * fmean(_cider(images, n) for n in _ORDERS)
+    def measure(corpus: _Corpus) -> float:
+        return 10 * fmean(_cider(corpus.words, n) for n in _ORDERS)
 
 
 class Bleu4(_TextMetric):
@@ -54,8 +66,8 @@ class Bleu4(_TextMetric):
     key = "bleu4"
 
     @staticmethod
-    def measure(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-        images = _split(predictions, references)
+    def measure(corpus: _Corpus) -> float:
+        images = corpus.words
         length = sum(len(words) for words, _ in images)
         expected = sum(min((abs(len(ref) - len(words)), len(ref)) for ref in refs)[1] for words, refs in images)
         precision = math.prod(_clipped_precision(images, n) for n in _ORDERS) ** (1 / len(_ORDERS))
@@ -68,8 +80,8 @@ class RougeL(_TextMetric):
     key = "rouge_l"
 
     @staticmethod
-    def measure(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-        return fmean(_rouge_l(words, refs) for words, refs in _split(predictions, references))
+    def measure(corpus: _Corpus) -> float:
+        return fmean(_rouge_l(words, refs) for words, refs in corpus.words)
 
 
 class ExactMatch(_TextMetric):
@@ -78,9 +90,8 @@ class ExactMatch(_TextMetric):
     key = "exact_match"
 
     @staticmethod
-    def measure(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-        pairs = zip(predictions, references, strict=True)
-        return fmean(normal_answer(text) in map(normal_answer, refs) for text, refs in pairs)
+    def measure(corpus: _Corpus) -> float:
+        return fmean(normal_answer(text) in map(normal_answer, refs) for text, refs in corpus.texts)
 
 
 METRICS = {metric.key: metric for metric in (Cider, Bleu4, RougeL, ExactMatch)}
@@ -98,12 +109,8 @@ def score(names: Iterable[str], predictions: Sequence[str], references: Sequence
         raise ValueError(f"There are {len(predictions)} predictions and {len(references)} lists of references.")
     if any(isinstance(refs, str) or not refs for refs in references):
         raise ValueError("Each prediction needs a list of one or more references.")
-    return {name: METRICS[name].measure(predictions, references) if predictions else 0.0 for name in names}
-
-
-def _split(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> list[tuple[Words, list[Words]]]:
-    pairs = zip(predictions, references, strict=True)
-    return [(caption_words(text), [caption_words(ref) for ref in refs]) for text, refs in pairs]
+    corpus = _Corpus(list(zip(predictions, references, strict=True)))
+    return {name: METRICS[name].measure(corpus) if corpus.texts else 0.0 for name in names}
 
 
 def _ngrams(words: Words, n: int) -> Ngrams:

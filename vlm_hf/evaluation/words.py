@@ -13,17 +13,20 @@ _ABBREVIATIONS = "mr|mrs|ms|dr|prof|jr|sr|st|mt|ft|ave|blvd|rd|inc|co|corp|ltd|b
 _WORD = re.compile(
     rf"""
     (?:[a-z](?:\.[a-z])+|{_ABBREVIATIONS})\.(?!\w)   # u.s.  st.
-    | {_CLITIC}
-    | [-+]?\d*(?:[.,:]\d+)+(?:-{_RUN})*              # 1,000  3.5-inch  10:30
+    | [a-z]+(?:\.[a-z]+)+\b                          # example.com
+    | [a-z]{{1,2}}&[a-z]{{1,2}}\b                    # at&t
+    | {_CLITIC} | 'n' | '\d0s\b                      # n't  's  rock 'n' roll  '60s
+    | [-+]?\d*(?:[.,:]\d+)+(?:-{_RUN})* | [-+]\d+    # 1,000  3.5-inch  10:30  -5
     | (?:[dlo]'(?=\w\w))?{_RUN}(?:[-_/]{_RUN})*      # o'clock  t-shirt  and/or
-    | [?!]{{2,}}
+    | [?!]+ | \*+ | \#+ | -+                         # ?!  **  --
     | \S
     """,
     re.VERBOSE,
 )
 _JOINED = re.compile(r"(?<=\w)(?=n't\b)|(?<=\bcan)(?=not\b)|(?<=\b(?:gon|wan))(?=na\b)|(?<=\bgot)(?=ta\b)")
 _PLAIN = str.maketrans("‘’“”«»–—…。、，！？：；।؟،", '\'\'""""  ..,,!?:;.?,')
-_PUNCTUATION = frozenset("'\"`.?!,:-;")
+# Brackets and runs such as "?!" are not here: COCO's evaluation counts them as words.
+_PUNCTUATION = frozenset([*"'\"`.?!,:-;", "--", "---", "----"])
 
 _NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 _DIGITS = {"none": "0"} | {word: str(number) for number, word in enumerate(_NUMBERS)}
