@@ -77,7 +77,7 @@ def _images(messages: list[Message], fields: dict[str, Any]) -> tuple[list[Any],
     for key in OTHER_MEDIA:
         if not _absent(fields.get(key)):
             raise Unusable("unsupported_content", f"it has `{key}`, and only images and text can be used")
-    given = next((fields[key] for key in IMAGE_KEYS if not _absent(fields.get(key))), [])
+    given: Any = next((fields[key] for key in IMAGE_KEYS if not _absent(fields.get(key))), [])
     listed = list(given) if isinstance(given, list | tuple) else [given]
     slots = [image for message in messages for image in message.images]
     markers = slots.count(None)

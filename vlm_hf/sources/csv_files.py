@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from vlm_hf.errors import UserError
-from vlm_hf.sources.rows import MAX_RECORD, Entry, Unusable, field_name
+from vlm_hf.sources.rows import Entry, Unusable, bounded_lines, field_name
 
 SEPARATORS = ",\t;|"
 HEADER_LINES = 50  # how far down a header may stand, below titles and Excel's `sep=` line
@@ -18,7 +18,7 @@ IsHeader = Callable[[Collection[str]], bool]
 
 
 def csv_entries(file: TextIO, is_header: IsHeader) -> Iterator[Entry]:
-    lines = _lines(file)
+    lines = bounded_lines(file)
     top = list(islice(lines, HEADER_LINES))
     if not "".join(top).strip():
         return
@@ -32,7 +32,7 @@ def csv_entries(file: TextIO, is_header: IsHeader) -> Iterator[Entry]:
         place = f"line {number}"
         if isinstance(cells, Unusable):
             yield place, cells
-        elif not "".join(cells).strip() or field_name(cells[0].lstrip("\ufeff")) == header[0] != "":
+        elif not "".join(cells).strip() or _names(cells) == header:
             continue  # an empty row, or the header again where files were joined
         elif not width <= len(cells) <= len(header) or "".join(cells[width:]).strip():
             detail = f"{len(cells)} cells under {width} column names; if one holds {separator!r} or a line break, "
@@ -41,17 +41,14 @@ def csv_entries(file: TextIO, is_header: IsHeader) -> Iterator[Entry]:
             yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-        if len(line) > MAX_RECORD:
-            raise UserError(f"line {number} is over the limit of {MAX_RECORD:,} characters. Write one row a line.")
-        yield line
+def _names(cells: list[str]) -> list[str]:
+    return [field_name(cell) for cell in cells]
 
 
 def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
     """The first line and separator that give known columns; failing that the widest, for the error to list."""
     candidates = [
-        (above, separator, [field_name(cell) for cell in cells])
+        (above, separator, _names(cells))
         for above, line in enumerate(top)
         for separator in SEPARATORS
         for _, cells in _records([line], 1, separator)

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, TextIO
 
 from vlm_hf.errors import UserError
-from vlm_hf.sources.rows import MAX_DOCUMENT, MAX_RECORD, Entry, Unusable
+from vlm_hf.sources.rows import MAX_DOCUMENT, MAX_RECORD, Entry, Unusable, bounded_lines
 
 CHUNK = 2**20
 LOOKAHEAD = 64  # a parse that ends this near the buffer's end may have met a cut token
@@ -28,14 +28,11 @@ def json_entries(file: TextIO, lines_by_name: bool) -> Iterator[Entry]:
 
 
 def _lines(file: TextIO) -> Iterator[Entry]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-        if len(line) > MAX_RECORD:
-            raise UserError(f"line {number} is over the limit of {MAX_RECORD:,} characters. Write one record a line.")
-        if line.isspace():
+    for number, line in enumerate(bounded_lines(file), 1):
+        if not line.strip():
             continue
         try:
-            # Files that were joined end to end have a byte-order mark in the middle.
-            value = json.loads(line.removeprefix("\ufeff"))
+            value = json.loads(line)
         except RecursionError:
             value = Unusable("broken_line", TOO_DEEP)
         except ValueError as error:

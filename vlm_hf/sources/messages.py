@@ -35,6 +35,8 @@ def parse_message(message: Any) -> Message:
     content = message.get("value")
     if content is None:
         content = message.get("content")
+    if content is None and role == "user":  # or an image would pass for the whole question
+        raise wrong_type("a question's `value` or `content`", content, "text or a list of parts")
     if isinstance(content, list):
         return _typed_parts(role, content)
     text = as_text(content, "a message")

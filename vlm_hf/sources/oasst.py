@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, field_validator
@@ -39,7 +40,7 @@ class _Message(BaseModel):
 def read_oasst(rows: Iterator[Row], names: ImageNames, options: OasstOptions) -> Iterator[Record | Dropped]:
     # A reply may come before its parent, so all messages are held; the published files have about 160,000.
     messages: dict[str, _Message] = {}
-    for row in (flat for row in rows for flat in _flatten(row)):
+    for row in chain.from_iterable(map(_flatten, rows)):
         message_id = str(row.position)
         try:
             row.check()

@@ -1,10 +1,12 @@
 """What every container yields, and the checks that every format makes on a value."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TextIO
 
+from vlm_hf.errors import UserError
 from vlm_hf.record import Dropped
 
 HEAD = 100  # records looked at to tell the format and the columns
@@ -37,6 +39,13 @@ class Row:
     def check(self) -> None:
         if self.problem:
             raise self.problem
+
+
+def bounded_lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise UserError(f"line {number} is over the limit of {MAX_RECORD:,} characters. Write one record a line.")
+        yield line.removeprefix("\ufeff")  # files that were joined end to end have byte-order marks in the middle
 
 
 def as_row(position: int, place: str, value: Any) -> Row:
