@@ -37,6 +37,15 @@ def palette_image():
     return image
 
 
+def black_ink_profile():
+    """The smallest ICC profile of a CMYK printer, on which only the black ink leaves a mark."""
+    ramp, identity = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16)
+    lab = bytes([255, 128, 128, 0, 128, 128]) * 8  # white without black ink and black with it, at each corner of CMY
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + lab + ramp * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
 def assert_fault(ref, reason, cause):
     """The check and the opening must refuse alike."""
     with pytest.raises(UserError, match=cause) as caught:
@@ -81,6 +90,10 @@ COLOURS = {
     "clear palette": (encode(palette_image(), transparency=1), WHITE),
     "cmyk": (encode(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG"), RED),
     "cmyk, bad profile": (encode(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", icc_profile=b"bad"), RED),
+    "cmyk, profile": (
+        encode(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "JPEG", icc_profile=black_ink_profile()),
+        WHITE,
+    ),
     "grey": (encode(Image.new("L", (4, 4), 90), "JPEG"), (90, 90, 90)),
     "one bit": (encode(Image.new("1", (4, 4), 1)), WHITE),
     "16 bits": (encode(Image.new("I;16", (4, 4), 100 * 257)), (100, 100, 100)),
