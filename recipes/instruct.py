@@ -1,0 +1,29 @@
+"""Tune a visual assistant on dialogues about images, mixed with text-only ones.
+
+deepspeed recipes/instruct.py                                    ZeRO-2 on the built-in sample
+deepspeed recipes/instruct.py recipes/configs/phi2_phase2.yaml   from a YAML file; flags override it
+torchrun --nproc_per_node 8 recipes/instruct.py --data llava_instruct_150k.json --deepspeed zero3
+"""
+
+from vlm_hf.config import Config
+from vlm_hf.console import command
+from vlm_hf.settings import parse_config
+
+
+def train(config: Config) -> None:
+    # Imported here, so that --help and a mistyped key answer before torch has loaded.
+    from vlm_hf import DataCollatorForVis2Seq
+    from vlm_hf.data.loading import load_data
+    from vlm_hf.training import Run, Vis2SeqTrainer, load_model, training_arguments
+
+    args = training_arguments(config)  # device, precision and, if asked for, DeepSpeed
+    run = Run(config, args)
+    processor, data = load_data(config)  # raw files -> datasets.map -> Arrow
+    model = load_model(run.start(processor, data), processor, config, args)
+    collator = DataCollatorForVis2Seq(processor, model, share_images=config.share_images)
+    run.train(Vis2SeqTrainer(model, args, config, data, collator))
+
+
+if __name__ == "__main__":
+    with command():
+        train(parse_config("instruct"))

@@ -1,0 +1,3 @@
+from vlm_hf.cli import main
+
+main()

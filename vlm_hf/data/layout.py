@@ -1,0 +1,120 @@
+"""How a step's examples are laid out as rows, so that examples of one image pay for its tokens once.
+
+A tree is the common prefix of some examples followed by the rest of each as a branch. A token sees the prefix and the
+earlier tokens of its own branch, at the positions that it would have in a row of its own, so the loss is unchanged.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from vlm_hf.data.encoding import IGNORE
+
+# The mask grows with the square of a row. A tree stops growing at this many tokens, or at twice its first example.
+ROW_TOKENS = 2048
+
+
+@dataclass
+class Strand:
+    """One example's tokens."""
+
+    example: dict
+    ids: np.ndarray
+    labels: np.ndarray
+    positions: np.ndarray  # [tokens] or [axes, tokens]
+
+
+@dataclass
+class Tree:
+    strands: list[Strand]
+    prefix: int
+
+    def __len__(self) -> int:
+        return self.prefix + sum(end - self.prefix for end in self.ends())
+
+    def ends(self) -> list[int]:
+        """Where each strand's last label stands. What follows it cannot change the loss."""
+        return [len(strand.ids) - int(np.argmax(strand.labels[::-1] != IGNORE)) for strand in self.strands]
+
+    def pieces(self) -> list[tuple[Strand, slice]]:
+        """The prefix, then each branch."""
+        branches = [(strand, slice(self.prefix, end)) for strand, end in zip(self.strands, self.ends(), strict=True)]
+        return [(self.strands[0], slice(self.prefix)), *branches]
+
+
+def grow_trees(strands: list[Strand], slot_id: int) -> list[Tree]:
+    """Join the examples that have the same images and the same tokens up to the last of them."""
+    kin: dict[object, list[Strand]] = defaultdict(list)
+    for number, strand in enumerate(strands):
+        slots = np.flatnonzero(strand.ids == slot_id)
+        shareable = len(slots) and slots[-1] < _longest_prefix(strand)
+        kin[(*strand.example["image_keys"], strand.ids[: slots[-1]].tobytes()) if shareable else number].append(strand)
+    trees = []
+    for first, *others in kin.values():
+        tree = Tree([first], _longest_prefix(first))
+        for strand in others:
+            prefix = min(tree.prefix, _longest_prefix(strand))
+            differences = np.flatnonzero(strand.ids[:prefix] != tree.strands[0].ids[:prefix])
+            grown = Tree([*tree.strands, strand], int(differences[0]) if len(differences) else prefix)
+            if len(grown) > max(ROW_TOKENS, 2 * len(first.ids)):
+                trees.append(tree)
+                grown = Tree([strand], _longest_prefix(strand))
+            tree = grown
+        trees.append(tree)
+    return trees
+
+
+def _longest_prefix(strand: Strand) -> int:
+    # A branch opens with an unsupervised token, or the label shift would predict it from the branch before.
+    return max(int(np.argmax(strand.labels != IGNORE)) - 1, 0)
+
+
+def pack(trees: list[Tree]) -> list[list[Tree]]:
+    """Rows no longer than the longest tree, with short trees side by side."""
+    rows: list[list[Tree]] = []
+    room: list[int] = []
+    width = max(map(len, trees))
+    for tree in sorted(trees, key=len, reverse=True):
+        length = len(tree)
+        row = next((row for row, free in enumerate(room) if free >= length), len(rows))
+        if row == len(rows):
+            rows.append([])
+            room.append(width)
+        rows[row].append(tree)
+        room[row] -= length
+    return rows
+
+
+def stack(rows: list[np.ndarray], padding: int, left: bool = False) -> torch.Tensor:
+    """Pad along the last axis, and put the rows on the axis before it."""
+    width = max(row.shape[-1] for row in rows)
+    stacked = np.full((*rows[0].shape[:-1], len(rows), width), padding, dtype=np.int64)
+    for number, row in enumerate(rows):
+        start = width - row.shape[-1] if left else 0
+        stacked[..., number, start : start + row.shape[-1]] = row
+    return torch.from_numpy(stacked)
+
+
+def shared_rows(rows: list[list[Tree]], pad_id: int) -> dict[str, torch.Tensor]:
+    """The tensors of packed trees, with a boolean [rows, 1, queries, keys] mask."""
+    ids, labels, positions, prefixes, owners = [], [], [], [], []
+    for row in rows:
+        pieces = [piece for tree in row for piece in tree.pieces()]
+        lengths = [len(strand.ids[span]) for strand, span in pieces]
+        ids.append(np.concatenate([strand.ids[span] for strand, span in pieces]))
+        labels.append(np.concatenate([strand.labels[span] for strand, span in pieces]))
+        positions.append(np.concatenate([strand.positions[..., span] for strand, span in pieces], axis=-1))
+        # Each token is numbered by its own piece, and by the piece that is its tree's prefix.
+        counts = np.array([len(tree.strands) + 1 for tree in row])
+        owners.append(np.arange(len(pieces)).repeat(lengths))
+        prefixes.append((counts.cumsum() - counts).repeat(counts).repeat(lengths))
+    owner, prefix = stack(owners, -1), stack(prefixes, -1)  # padding sees padding, so no query is left without a key
+    visible = (owner[:, None, :] == owner[:, :, None]) | (owner[:, None, :] == prefix[:, :, None])
+    return {
+        "input_ids": stack(ids, pad_id),
+        "labels": stack(labels, IGNORE),
+        "position_ids": stack(positions, 0),
+        "attention_mask": visible.tril().unsqueeze(1),
+    }

@@ -1,0 +1,34 @@
+"""Whether prepared data means the same to another processor."""
+
+from transformers import ProcessorMixin
+
+from vlm_hf.data.encoding import Encoder
+from vlm_hf.data.prepared import Prepared
+from vlm_hf.errors import UserError
+from vlm_hf.files import digest
+from vlm_hf.record import Thread, Turn
+
+_TEXT = 'Two naïve cats, 12.50 € each;\n  "Why?" 猫'
+_SIZES = [(640, 480), (300, 1200), (90, 90), (2600, 2000)]
+
+
+def signature(processor: ProcessorMixin) -> dict[str, str]:
+    """Hashes of what the processor does to some probes. Unlike its files, they outlast a library upgrade."""
+    encoder, tokenizer = Encoder(processor, max_length=2**30), processor.tokenizer
+    [dialogue] = encoder.encode([Thread("", [Turn("Q", "A"), Turn("R", "B")])], [[]])
+    assert dialogue
+    return {
+        "tokenizer": digest(tokenizer.get_vocab(), tokenizer(_TEXT)["input_ids"]),
+        "image setting": digest([encoder.family.image_texts(sizes) for sizes in [_SIZES, *([s] for s in _SIZES)]]),
+        "chat template": digest(dialogue.input_ids.tolist(), encoder.ask("Q", _SIZES[:1]).input_ids.tolist()),
+    }
+
+
+def require_same_encoding(prepared: Prepared, processor: ProcessorMixin, name: str) -> None:
+    manifest = prepared.manifest
+    for aspect, value in signature(processor).items():
+        if manifest.encoding.get(aspect) != value:
+            raise UserError(
+                f"{name} was prepared with another {aspect} than this model's (for {manifest.model}, with max_tiles "
+                f"{manifest.max_tiles or 'unset'}). Train that model with those settings, or prepare the data again."
+            )

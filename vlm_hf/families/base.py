@@ -1,0 +1,129 @@
+"""What a model family answers for. These defaults ask transformers, and so suit a model that has no file here."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import PreTrainedModel, ProcessorMixin
+
+from vlm_hf.errors import UserError
+
+Size = tuple[int, int]  # width, height
+Part = Literal["projector", "language", "vision"]
+
+
+class Family:
+    processors: tuple[str, ...] = ()  # class names; they choose the family
+    # The architectures that the methods under "Model" reproduce exactly. Any other runs its stock `forward`.
+    model_types: tuple[str, ...] = ()
+    see_projects = True  # `see` runs the projector too, so its output can be cached only while that is frozen
+    bidirectional_images = False  # the tokens of one image attend to each other in both directions
+
+    def __init__(self, processor: ProcessorMixin) -> None:
+        self.processor = processor
+        self._expansions: dict[tuple[Size, bool], str] = {}
+
+    # Processor
+
+    @property
+    def marker(self) -> str:
+        """What the chat template writes for an image."""
+        return str(self.processor.image_token)
+
+    @property
+    def slot(self) -> str:
+        """The token whose embedding is replaced by one of an image's."""
+        return self.marker
+
+    @cached_property
+    def slot_id(self) -> int:
+        return self.processor.tokenizer.convert_tokens_to_ids(self.slot)
+
+    def limit_tiles(self, max_tiles: int) -> None:
+        """Change the processor so that it cuts an image into at most `max_tiles` tiles."""
+        raise UserError(f"max_tiles does not apply to {type(self.processor).__name__}. Leave it out.")
+
+    def expand(self, size: Size, several: bool) -> str:
+        """The text that replaces the marker of an image of this size, alone in its example or one of several."""
+        count = 1 + several
+        images = [[Image.new("RGB", size)] * count]
+        ids = self.processor(images=images, text=[self.marker * count], add_special_tokens=False)["input_ids"][0]
+        return self.processor.tokenizer.decode(ids[: len(ids) // count], clean_up_tokenization_spaces=False)
+
+    def image_texts(self, sizes: Sequence[Sequence[int]]) -> list[str]:
+        """`expand` for each image of one example."""
+        keys = [((width, height), len(sizes) > 1) for width, height in sizes]
+        if len(self._expansions) > 4096:  # web images come in millions of sizes
+            self._expansions.clear()
+        for key in keys:
+            if key not in self._expansions:
+                self._expansions[key] = self.expand(*key)
+        return [self._expansions[key] for key in keys]
+
+    def pixel_inputs(self, images: list[list[Image.Image]]) -> dict[str, torch.Tensor]:
+        """The stock model's image arguments for some examples' images."""
+        texts = [self.marker * len(group) for group in images]
+        inputs = self.processor(images=images, text=texts, padding=True, return_tensors="pt")
+        return {name: value for name, value in inputs.items() if not name.endswith(("_ids", "attention_mask"))}
+
+    @cached_property
+    def _token_type_names(self) -> list[str]:
+        inputs = self.processor(images=[[Image.new("RGB", (64, 64))]], text=[self.marker], return_tensors="np")
+        return [name for name in inputs if name.endswith("token_type_ids") and inputs[name].any()]
+
+    def token_inputs(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The stock model's other arguments that have one value for each token."""
+        return {name: (input_ids == self.slot_id).long() for name in self._token_type_names}
+
+    def positions(self, ids: np.ndarray, sizes: Sequence[Sequence[int]]) -> np.ndarray:
+        """Position ids of one example: [tokens], or [axes, tokens]."""
+        return np.arange(len(ids))
+
+    # Model
+
+    def sharing_obstacle(self, model: PreTrainedModel) -> str | None:
+        """Why examples cannot share a row of this model with the loss unchanged, if they cannot."""
+        if not self.model_types:
+            return f"sharing has not been checked for {model.config.model_type} models"
+        language = self.language_model(model)
+        kinds = set(getattr(language.config, "layer_types", None) or ())
+        recurrent = getattr(language, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}
+        if recurrent or not language.is_backend_compatible():
+            return "this language model has layers that ignore a mask or the positions"
+        if language.config._attn_implementation not in ("sdpa", "eager"):
+            return f"{language.config._attn_implementation} takes no mask of that shape"
+        return None
+
+    def tower(self, model: PreTrainedModel) -> torch.nn.Module:
+        return model.get_encoder(modality="image")
+
+    def language_model(self, model: PreTrainedModel) -> torch.nn.Module:
+        """The decoder without its head."""
+        return model.get_decoder()
+
+    def parts(self, model: PreTrainedModel) -> dict[str, Part | None]:
+        """The part that each parameter belongs to, by name, or None for one that the loss never reaches."""
+        language = [*self.language_model(model).parameters(), *model.get_output_embeddings().parameters()]
+        owners: dict[int, Part] = {id(weight): "language" for weight in language}
+        owners |= {id(weight): "vision" for weight in self.tower(model).parameters()}
+        return {name: owners.get(id(weight), "projector") for name, weight in model.named_parameters()}
+
+    def see(self, model: PreTrainedModel, pixels: dict[str, torch.Tensor], tokens: list[int]) -> list[torch.Tensor]:
+        """Features for each image in `pixels`; `tokens` has the number of slots of each."""
+        features = model.model.get_image_features(**pixels, return_dict=True).pooler_output
+        return list(torch.cat([piece.flatten(0, -2) for piece in features]).split(tokens))
+
+    def project(self, model: PreTrainedModel, features: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Each image's features as [slots, width] embeddings."""
+        return features
+
+    def language_inputs(self, model: PreTrainedModel, ids: torch.Tensor, images: torch.Tensor | None) -> dict[str, Any]:
+        """Arguments for the language model, given the [slots, width] embeddings of all images in order."""
+        slots = ids == self.slot_id
+        embeds = model.get_input_embeddings()(ids.masked_fill(slots, 0))
+        if images is not None:
+            embeds = embeds.masked_scatter(slots.unsqueeze(-1), images.to(embeds.dtype))
+        return {"inputs_embeds": embeds}

@@ -1,0 +1,116 @@
+"""Using a finished model: evaluating it, asking it, and exporting it."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import ProcessorMixin
+
+from vlm_hf import sources
+from vlm_hf.config import Config
+from vlm_hf.console import is_first_rank
+from vlm_hf.data.collator import DataCollatorForVis2Seq
+from vlm_hf.data.encoding import Encoder
+from vlm_hf.data.entries import entries
+from vlm_hf.data.images import ImageFault, check_images
+from vlm_hf.data.loading import find_prepared, load_data
+from vlm_hf.errors import UserError
+from vlm_hf.evaluation.evaluator import Evaluator
+from vlm_hf.evaluation.questions import Question, grade, pose, read_predictions, write_predictions
+from vlm_hf.evaluation.report import summary
+from vlm_hf.files import atomic_folder, cache_dir, write_json
+from vlm_hf.modeling.cache import FeatureCache
+from vlm_hf.modeling.checkpoints import RUN_FILE, load_merged, load_weights, write_run_file
+from vlm_hf.modeling.processors import context_length, load_processor, prompt_of
+from vlm_hf.record import Record
+from vlm_hf.training.arguments import compute_dtype, training_arguments
+
+log = logging.getLogger(__name__)
+
+
+def _evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
+    config.training.pop("deepspeed", None)
+    args = training_arguments(config)
+    model = load_weights(str(config.model), compute_dtype(args), attn_implementation=config.attn_implementation)
+    model = model.requires_grad_(False).to(args.device)
+    collator = DataCollatorForVis2Seq(processor, model, config.share_images)
+    return Evaluator(model, collator, config, args, compute_dtype(args))
+
+
+def evaluate_model(config: Config) -> None:
+    _require_no_run(config)
+    processor, data = load_data(config)
+    questions = pose(data.splits["validation"], config.max_eval_examples)
+    evaluator = _evaluator(config, processor)
+    with tempfile.TemporaryDirectory(dir=cache_dir("features")) as scratch:
+        if config.cache_features is not False:
+            evaluator.use_cache(FeatureCache(Path(scratch)))
+        scores, answers = evaluator.evaluate(questions)
+    if config.output_dir and answers and is_first_rank():
+        write_predictions(Path(config.output_dir) / "predictions.json", questions, answers)
+    _publish(scores, config)
+
+
+def evaluate_predictions(path: Path, config: Config) -> None:
+    """Needs neither a model nor the images."""
+    _require_no_run(config)
+    references: dict[tuple, Question] = {}
+    for entry in entries(config.eval_data, {"format": config.format, **config.source_options}):
+        if prepared := find_prepared(entry.source):
+            split = prepared.splits.get("validation") or prepared.splits["train"]
+            references |= {(id(question),): question for question in pose(split)}
+            continue
+        for record in sources.read(entry.source):
+            for thread in record.threads if isinstance(record, Record) else ():
+                name = record.id if thread.task == "caption" else thread.id
+                key = (entry.source.name, name, thread.task == "caption" or len(references))
+                question = references.setdefault(key, Question(name, entry.source.name, thread.task))
+                question.references.append(thread.turns[-1].answer)
+    questions, answers = read_predictions(path, references.values())
+    log.info(f"Scoring the {len(questions):,} of {len(references):,} images or dialogues that {path} answers.")
+    _publish(grade(questions, answers), config)
+
+
+def _require_no_run(config: Config) -> None:
+    if config.output_dir and (Path(config.output_dir) / RUN_FILE).exists():
+        raise UserError(f"{config.output_dir} holds a run, whose results would be replaced. Choose another output_dir.")
+
+
+def _publish(scores: dict[str, float], config: Config) -> None:
+    results = {f"eval_{name}": value for name, value in scores.items()}
+    if is_first_rank():
+        print(summary(results))
+        if config.output_dir:
+            write_json(Path(config.output_dir) / "all_results.json", results)
+
+
+def predict(config: Config, groups: Sequence[Sequence[str]]) -> list[str]:
+    """The model's answer about each group of images."""
+    infos = {}
+    images = [image for group in groups for image in group]
+    for image, info in zip(images, check_images(images), strict=True):
+        if isinstance(info, ImageFault):
+            raise UserError(info.detail)
+        infos[image] = info
+    processor, prompt = load_processor(config), prompt_of(config)
+    encoder = Encoder(processor, context=context_length(config))
+    examples = []
+    for group in groups:
+        sizes = [(infos[image].width, infos[image].height) for image in group]
+        asked = encoder.ask(prompt, sizes)
+        pictures = {"images": list(group), "image_keys": [infos[image].key for image in group], "image_sizes": sizes}
+        examples.append({"input_ids": asked.input_ids, "labels": asked.labels, "question": prompt, **pictures})
+    return _evaluator(config, processor).answer(examples)
+
+
+def export(config: Config, folder: Path, dtype: str = "float32") -> None:
+    processor, model = load_processor(config), load_merged(str(config.model)).to(getattr(torch, dtype))
+    model.generation_config.eos_token_id = Encoder(processor).stop_ids(model)
+    model.generation_config.pad_token_id = processor.tokenizer.pad_token_id
+    model.config.use_cache = model.generation_config.use_cache = True  # Trainer turns it off
+    with atomic_folder(folder.resolve()) as draft:
+        model.save_pretrained(draft)
+        processor.save_pretrained(draft)
+        write_run_file(draft, prompt_of(config))

@@ -1,0 +1,171 @@
+"""Trainer with our order of examples, the fast forward, and evaluation by generation."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from torch.utils.data import DataLoader
+from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from vlm_hf.config import Config
+from vlm_hf.data.collator import DataCollatorForVis2Seq
+from vlm_hf.data.mixture import Mixture, Order, StepSampler
+from vlm_hf.data.prepared import Prepared
+from vlm_hf.data.stream import Stream
+from vlm_hf.errors import UserError
+from vlm_hf.evaluation.evaluator import Evaluator
+from vlm_hf.evaluation.questions import Question, pose
+from vlm_hf.files import digest
+from vlm_hf.modeling.cache import FeatureCache
+from vlm_hf.training.arguments import compute_dtype
+from vlm_hf.training.callbacks import Progress, SaveOnInterrupt
+from vlm_hf.training.tuning import set_learning_rates
+
+log = logging.getLogger(__name__)
+
+FEATURES = "_features"  # Trainer does not push names that start with an underscore
+
+
+@dataclass
+class Rows:
+    """What the sampler names: rows of a dataset, or streamed rows that it has already read."""
+
+    dataset: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitems__(self, rows: list) -> list[dict]:
+        return self.dataset.__getitems__(rows) if rows and isinstance(self.dataset, Dataset) else rows
+
+
+class Vis2SeqTrainer(Trainer):
+    def __init__(
+        self,
+        model: PreTrainedModel | PeftModel,
+        args: TrainingArguments,
+        config: Config,
+        data: Prepared,
+        data_collator: DataCollatorForVis2Seq,
+        **others: Any,
+    ) -> None:
+        self.config = config
+        self.evaluator = Evaluator(model, data_collator, config, args, compute_dtype(args))
+        self.questions: list[Question] = []
+        if "validation" in data.splits:
+            self.questions = pose(data.splits["validation"], config.max_eval_examples)
+        else:
+            args.eval_on_start = False
+            if args.eval_strategy != "no":
+                raise UserError("eval_strategy needs validation data. Set eval_data or val_fraction, or leave it out.")
+        self.answers: dict[str, list[str]] = {}  # to `questions`, as `baseline` and as `eval`
+        self.evaluation_seconds = 0.0
+        self._evaluated: tuple[int, dict[str, float]] | None = None
+        self._interrupts = SaveOnInterrupt()
+        super().__init__(
+            model,
+            args,
+            data_collator,
+            train_dataset=Rows(data.splits["train"], data.manifest.examples["train"]),
+            eval_dataset=data.splits.get("validation"),
+            processing_class=data_collator.processor,
+            **others,
+        )
+        self.model_accepts_loss_kwargs = True  # so Trainer counts the labels of a whole step, over all ranks
+        self.label_smoother = None  # the fast forward smooths
+        for callback in (ProgressCallback, PrinterCallback):
+            self.remove_callback(callback)
+        for callback in (Progress(), self._interrupts):
+            self.add_callback(callback)
+        self.sampler = StepSampler(
+            _order(data, config, args.seed if args.data_seed is None else args.data_seed),
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            args.process_index,
+            args.world_size,
+            args.dataloader_drop_last,
+            lambda: self.state.global_step,
+        )
+        self._start_cache()
+
+    def _start_cache(self) -> None:
+        forward, args, mixture = self.evaluator.forward, self.args, self.sampler.mixture
+        # Under ZeRO-3 every rank must run the tower whenever one does, so a cache would save little.
+        if self.config.cache_features is False or forward.features_learn or is_deepspeed_zero3_enabled():
+            return
+        epochs = args.max_steps / self.sampler.steps if args.max_steps > 0 else args.num_train_epochs
+        visits = epochs * (mixture.draws_per_epoch / len(set(mixture.pictures)) if isinstance(mixture, Mixture) else 0)
+        preprocessing = self.processing_class.image_processor.to_dict()
+        weights = [self.model.config.name_or_path, forward.images_learn, compute_dtype(args)]
+        cache = FeatureCache(Path(args.output_dir) / FEATURES / digest(weights, preprocessing))
+        cache.writing = bool(self.config.cache_features or visits > 1.2)
+        self.evaluator.use_cache(cache)
+
+    def get_train_dataloader(self) -> DataLoader:
+        args = self.args
+        return DataLoader(
+            self.train_dataset,
+            batch_sampler=self.sampler,
+            collate_fn=self.data_collator,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            generator=torch.Generator(),  # or starting an epoch would draw from the generator that dropout uses
+        )
+
+    def num_examples(self, dataloader: DataLoader) -> int:
+        return len(self.sampler.mixture)
+
+    def floating_point_ops(self, inputs: dict) -> int:
+        """Not counted: Trainer's estimate walks all parameters for each batch, and ignores sharing and freezing."""
+        return 0
+
+    def create_optimizer(self, *args: Any, **options: Any) -> torch.optim.Optimizer:
+        new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **options)
+        if new:
+            set_learning_rates(optimizer, self.model, self.data_collator.family, self.config)
+        return optimizer
+
+    def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
+        if resume_from_checkpoint:  # the checkpoint's log has the baseline
+            self.args.eval_on_start = False
+        with self._interrupts.listening(self.args):
+            return super().train(resume_from_checkpoint, **options)
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """The held-out loss and metrics, as `baseline_*` before the first step and as `eval_*` after it."""
+        step, started = self.state.global_step, time.perf_counter()
+        if self._evaluated and self._evaluated[0] == step and not self.args.load_best_model_at_end:
+            return self._evaluated[1]
+        prefix = "baseline" if self.is_in_train and step == 0 else "eval"
+        with torch.random.fork_rng(devices=[self.args.device] if self.args.device.type == "cuda" else []):
+            scores, self.answers[prefix] = self.evaluator.evaluate(self.questions)
+        metrics = {f"{prefix}_{name}": value for name, value in scores.items()}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self._evaluated = step, metrics
+        self.evaluation_seconds += time.perf_counter() - started
+        return metrics
+
+
+def _order(data: Prepared, config: Config, seed: int) -> Order:
+    train, shares = data.splits["train"], data.manifest.shares
+    if not isinstance(train, Dataset):
+        if shares or config.draws_per_epoch:
+            raise UserError("A stream is read straight through, so it cannot follow weights. Leave out streaming.")
+        return Stream(train, data.manifest.examples["train"], config.examples_per_image, seed)
+    mixture = Mixture(train, shares, config.examples_per_image, config.draws_per_epoch, seed)
+    if len(realised := mixture.realised()) > 1:
+        for name, (draws, examples) in realised.items():
+            of_draws, of_examples = draws / mixture.draws_per_epoch, examples / len(mixture)
+            log.info(f"{name}: {draws:,} draws ({of_draws:.1%}) and {examples:,} examples ({of_examples:.1%}) an epoch")
+    return mixture
