@@ -12,6 +12,7 @@ from vlm_hf.errors import UserError
 from vlm_hf.files import shipped
 from vlm_hf.settings import make_config, read_arguments, read_yaml, usage
 
+PREDICT_KEYS = ("max_new_tokens", "num_beams", "max_tiles", "image_embeddings", "bf16", "per_device_eval_batch_size")
 RECIPES = sorted(path.stem for path in shipped("recipes").glob("*.py"))
 
 
@@ -63,8 +64,7 @@ def evaluate(own: argparse.Namespace, rest: list[str]) -> None:
 def predict(own: argparse.Namespace, rest: list[str]) -> None:
     if not own.images and not own.prompt:
         raise UserError("Give at least one image, or a --prompt.")
-    keys = ("model", "prompt", "max_new_tokens", "num_beams", "max_tiles", "bf16", "per_device_eval_batch_size")
-    config = make_config({key: getattr(own, key) for key in keys})
+    config = make_config({key: getattr(own, key) for key in ("model", "prompt", *PREDICT_KEYS)})
     from vlm_hf.inference import predict
 
     groups = [own.images] if own.together or not own.images else [[image] for image in own.images]
@@ -73,12 +73,19 @@ def predict(own: argparse.Namespace, rest: list[str]) -> None:
 
 
 def export(own: argparse.Namespace, rest: list[str]) -> None:
-    config = make_config({"model": own.run})
+    config = make_config({"model": own.run, "image_embeddings": own.image_embeddings})
     _require_empty(own.folder)
     from vlm_hf.inference import export
 
     export(config, own.folder, own.dtype)
     print(f"Exported to {own.folder}")
+
+
+def embed(own: argparse.Namespace, rest: list[str]) -> None:
+    from vlm_hf.embed import embed
+
+    count = embed(make_config({"bf16": own.bf16}), own.vision_model, own.folder, own.output)
+    print(f"Wrote {count:,} embeddings to {own.output}")
 
 
 def sample_data(own: argparse.Namespace, rest: list[str]) -> None:
@@ -141,12 +148,18 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--model", required=True, help="a run, an exported folder or a Hub id")
     sub.add_argument("--prompt", help="default: the one that the run was trained with")
     sub.add_argument("--together", action="store_true", help="ask once about all the images")
-    for key in ("max_new_tokens", "num_beams", "max_tiles", "bf16", "per_device_eval_batch_size"):
+    for key in PREDICT_KEYS:
         sub.add_argument(f"--{key}", metavar="VALUE", help="as in training")
     sub = add("export", export, "write one folder that plain transformers loads, with adapters merged")
     sub.add_argument("run")
     sub.add_argument("folder", type=Path)
+    sub.add_argument("--image_embeddings", metavar="FILE", help="for a run whose embeddings name no tower")
     sub.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="16 bits round")
+    sub = add("embed", embed, "write a tower's features for a folder of images, for --image_embeddings")
+    sub.add_argument("folder", type=Path)
+    sub.add_argument("output", type=Path, metavar="FILE.safetensors")
+    sub.add_argument("--vision_model", required=True, help="a CLIP or SigLIP model")
+    sub.add_argument("--bf16", metavar="VALUE", help="as in training")
     add("sample-data", sample_data, "write the built-in sample in every raw format").add_argument("folder", type=Path)
     return root
 

@@ -18,9 +18,13 @@ class Config(BaseModel):
     model: str | None = None
     """Hub id or folder of a vision-language model, or an earlier run (default: SmolVLM-256M-Instruct)"""
     vision_model: str | None = None
-    """a CLIP or SigLIP model; with text_model, a new LLaVA-style model is assembled"""
+    """with text_model, assembles a new LLaVA (from CLIP or SigLIP) or Ovis (from AIMv2)"""
     text_model: str | None = None
     """a causal language model"""
+    visual_vocabulary: Annotated[int, Field(ge=16)] = 65536
+    """words in the visual embedding table of a new Ovis"""
+    image_embeddings: str | None = None
+    """a .pth or .safetensors file of precomputed embeddings, used in place of images"""
     pad_images: bool = False
     """pad images to a square, in place of the crop of a LLaVA-style model's processor"""
     chat_template: str | None = None
@@ -48,6 +52,8 @@ class Config(BaseModel):
     """tokens in one example, image tokens included (default: the images' plus 2,048)"""
     max_tiles: Count | None = None
     """tiles for one image (default: the processor's)"""
+    max_tiles_of_several: Count | None = None
+    """Ovis: tiles for each image of an example that has several (default: max_tiles)"""
     max_unusable: Annotated[float, Field(ge=0, le=1)] = 0.01
     """share of a source that may be unusable before preparation stops"""
     num_proc: Count = 1
@@ -66,6 +72,8 @@ class Config(BaseModel):
 
     tune: Annotated[list[Tunable], Field(min_length=1)] | None = None
     """any of projector, lora, language, vision (default: lora, or projector for a new model)"""
+    vision_layers: Count | None = None
+    """with vision in tune, only this many of the tower's last layers learn"""
     lora_r: Count = 16
     """LoRA's rank"""
     lora_alpha: Count | None = None
@@ -106,8 +114,17 @@ class Config(BaseModel):
         return self
 
     def _conflicts(self) -> Iterator[str]:
-        if bool(self.vision_model) != bool(self.text_model):
-            yield "vision_model and text_model assemble a model together. Give both."
+        if self.vision_model and self.image_embeddings:
+            yield "image_embeddings takes the place of vision_model. Give one of them."
+        if (
+            self.vision_model
+            and not self.text_model
+            or self.text_model
+            and not (self.vision_model or self.image_embeddings)
+        ):
+            yield "A new model needs text_model, and either vision_model or image_embeddings."
+        if self.image_embeddings and not (self.model or self.text_model):
+            yield "image_embeddings needs text_model, or a model that was trained on embeddings."
         if self.model and self.text_model:
             yield "Give either model, or vision_model and text_model."
         if {"lora", "language"} <= self.tuned:

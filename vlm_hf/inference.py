@@ -1,6 +1,7 @@
 """Using a finished model: evaluating it, asking it, and exporting it."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,17 +13,20 @@ from vlm_hf import sources
 from vlm_hf.config import Config
 from vlm_hf.console import is_first_rank
 from vlm_hf.data.collator import DataCollatorForVis2Seq
+from vlm_hf.data.embeddings import check_embedding
 from vlm_hf.data.encoding import Encoder
 from vlm_hf.data.entries import entries
 from vlm_hf.data.images import ImageFault, check_images
 from vlm_hf.data.loading import find_prepared, load_data
+from vlm_hf.data.support import require_supported
 from vlm_hf.errors import UserError
 from vlm_hf.evaluation.evaluator import Evaluator
 from vlm_hf.evaluation.questions import Question, grade, pose, read_predictions, write_predictions
 from vlm_hf.evaluation.report import summary
 from vlm_hf.files import atomic_folder, cache_dir, write_json
 from vlm_hf.modeling.cache import FeatureCache
-from vlm_hf.modeling.checkpoints import RUN_FILE, load_merged, load_weights, write_run_file
+from vlm_hf.modeling.checkpoints import RUN_FILE, load_merged, load_weights, unwrapped, write_run_file
+from vlm_hf.modeling.new_llava import restore_tower
 from vlm_hf.modeling.processors import context_length, load_processor, prompt_of
 from vlm_hf.record import Record
 from vlm_hf.training.arguments import compute_dtype, training_arguments
@@ -32,8 +36,10 @@ log = logging.getLogger(__name__)
 
 def _evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
     config.training.pop("deepspeed", None)
+    require_supported(processor, str(config.model))
     args = training_arguments(config)
     model = load_weights(str(config.model), compute_dtype(args), attn_implementation=config.attn_implementation)
+    restore_tower(unwrapped(model), processor)
     model = model.requires_grad_(False).to(args.device)
     collator = DataCollatorForVis2Seq(processor, model, config.share_images)
     return Evaluator(model, collator, config, args, compute_dtype(args))
@@ -45,7 +51,7 @@ def evaluate_model(config: Config) -> None:
     questions = pose(data.splits["validation"], config.max_eval_examples)
     evaluator = _evaluator(config, processor)
     with tempfile.TemporaryDirectory(dir=cache_dir("features")) as scratch:
-        if config.cache_features is not False:
+        if config.cache_features is not False and evaluator.forward.cacheable:
             evaluator.use_cache(FeatureCache(Path(scratch)))
         scores, answers = evaluator.evaluate(questions)
     if config.output_dir and answers and is_first_rank():
@@ -89,8 +95,12 @@ def _publish(scores: dict[str, float], config: Config) -> None:
 def predict(config: Config, groups: Sequence[Sequence[str]]) -> list[str]:
     """The model's answer about each group of images."""
     infos = {}
+    if config.image_embeddings:
+        file = os.path.abspath(config.image_embeddings)
+        groups = [[f"{file}/{name}" for name in group] for group in groups]
     images = [image for group in groups for image in group]
-    for image, info in zip(images, check_images(images), strict=True):
+    checked = map(check_embedding, images) if config.image_embeddings else check_images(images)
+    for image, info in zip(images, checked, strict=True):
         if isinstance(info, ImageFault):
             raise UserError(info.detail)
         infos[image] = info
@@ -99,14 +109,19 @@ def predict(config: Config, groups: Sequence[Sequence[str]]) -> list[str]:
     examples = []
     for group in groups:
         sizes = [(infos[image].width, infos[image].height) for image in group]
-        asked = encoder.ask(prompt, sizes)
+        try:
+            asked = encoder.ask(prompt, sizes)
+        except ValueError as error:
+            raise UserError(f"The model cannot take {', '.join(group)}: {error}.") from error
         pictures = {"images": list(group), "image_keys": [infos[image].key for image in group], "image_sizes": sizes}
         examples.append({"input_ids": asked.input_ids, "labels": asked.labels, "question": prompt, **pictures})
     return _evaluator(config, processor).answer(examples)
 
 
 def export(config: Config, folder: Path, dtype: str = "float32") -> None:
-    processor, model = load_processor(config), load_merged(str(config.model)).to(getattr(torch, dtype))
+    processor, model = load_processor(config), load_merged(str(config.model))
+    restore_tower(model, processor)
+    model.to(getattr(torch, dtype))
     model.generation_config.eos_token_id = Encoder(processor).stop_ids(model)
     model.generation_config.pad_token_id = processor.tokenizer.pad_token_id
     model.config.use_cache = model.generation_config.use_cache = True  # Trainer turns it off

@@ -24,6 +24,7 @@ class Thread:
     turns: list[Turn]
     system: str = ""
     task: Task = "dialogue"  # a caption has one turn with an empty prompt; the run's `prompt` is put to it
+    bare: bool = False  # prompt and answer follow each other with no chat template around them
     trimmed: bool = False  # the reader left out broken messages and kept the good turns
 
 
@@ -59,4 +60,5 @@ class Source:
     split: str | None = None
     subset: str | None = None
     revision: str | None = None
+    caption_template: str | None = None  # such as "<image>\nDescription:\n", put before a caption in place of a chat
     options: dict[str, Any] = field(default_factory=dict)  # the format's own keys

@@ -18,12 +18,8 @@ from vlm_hf.files import shipped
 from vlm_hf.sources import FORMATS
 
 OWN_KEYS = [key for key, field in Config.model_fields.items() if field.description]
-SOURCE_KEYS = [
-    "split",
-    "subset",
-    "revision",
-    *{key: 0 for each in FORMATS.values() for key in each.options.model_fields},
-]
+SOURCE_KEYS = ["split", "subset", "revision", "caption_template", "names"]
+SOURCE_KEYS += sorted({key for each in FORMATS.values() for key in each.options.model_fields})
 MAX_YAML_BYTES, MAX_YAML_VALUES = 2**20, 100_000
 
 
@@ -98,7 +94,7 @@ def training_keys() -> list[str]:
     spec = importlib.util.find_spec("transformers")
     assert spec and spec.origin
     module = ast.parse(Path(spec.origin).with_name("training_args.py").read_bytes())
-    [body] = [node.body for node in module.body if getattr(node, "name", "") == "TrainingArguments"]
+    [body] = [node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments"]
     return [node.target.id for node in body if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, ProcessorMixin
 
-from vlm_hf.data.tokens import RESERVED, GuardedTokenizer
+from vlm_hf.data.tokens import RESERVED, guarded
 from vlm_hf.errors import UserError
 from vlm_hf.families import family_of
 from vlm_hf.modeling.loss import IGNORE
@@ -41,28 +41,36 @@ class Encoder:
     def __init__(self, processor: ProcessorMixin, max_length: int | None = None, context: int | None = None) -> None:
         self.processor, self.max_length, self.context = processor, max_length, context
         self.family = family_of(processor)
-        self.tokens = GuardedTokenizer(processor.tokenizer, {self.family.marker, self.family.slot})
-        self._skeletons: dict[Outline, list[str]] = {}
+        self.tokens = guarded(processor.tokenizer.backend_tokenizer.to_str(), self.family.marker, self.family.slot)
+        self._skeletons: dict[tuple[Outline, bool], list[str]] = {}
         self._images: dict[str, tuple[str, list[int]]] = {}
 
     def encode(self, threads: Sequence[Thread], sizes: Sequence[Sizes]) -> list[Encoded | None]:
         """Encode threads, cutting each at a whole turn if it is too long. None stands for one of which nothing fits."""
         rendered = [self._render(thread, size) for thread, size in zip(threads, sizes, strict=True)]
+        if self.family.encoder_decoder and any(sum(turn.learn for turn in thread.turns) > 1 for thread in threads):
+            raise UserError("An encoder-decoder model learns one answer an example. Set --split_turns for dialogues.")
         bos = self.tokens.aliases.get(self.processor.tokenizer.bos_token)
         # As in `apply_chat_template`, the tokenizer adds its own tokens unless the template has written BOS.
-        has_bos = bool(bos and rendered and rendered[0].text.startswith(bos))
-        encodings = self.tokens.backend.encode_batch([item.text for item in rendered], add_special_tokens=not has_bos)
+        encodings = self.tokens.backend.encode_batch([item.text for item in rendered], add_special_tokens=False)
+        encodings = [
+            encoding if bos and item.text.startswith(bos) else self.tokens.backend.post_process(encoding)
+            for item, encoding in zip(rendered, encodings, strict=True)
+        ]
         results: list[Encoded | None] = []
         for thread, size, item, encoding in zip(threads, sizes, rendered, encodings, strict=True):
             ids = self.tokens.real_ids[encoding.ids]
             labels = np.full_like(ids, IGNORE)
-            ends = []
+            ends: list[int] = []
             for turn, (start, end) in zip(thread.turns, item.answers, strict=True):
                 while (first := encoding.char_to_token(start)) is None:  # offsets may leave out whitespace
                     start += 1
-                ends.append(encoding.char_to_token(end))
+                ends.append(encoding.char_to_token(end) or 0)
                 if turn.learn:
                     labels[first : ends[-1] + 1] = ids[first : ends[-1] + 1]
+            if self.family.images_lead and size:
+                ids, labels = np.insert(ids, 0, self.family.slot_id), np.insert(labels, 0, IGNORE)
+                ends = [end + 1 for end in ends]
             repeats = np.ones_like(ids)
             repeats[ids == self.family.slot_id] = item.runs
             limit = self.max_length or min(sum(item.runs) + TEXT_ROOM, self.context or 2**31)
@@ -83,7 +91,7 @@ class Encoder:
 
     def stop_ids(self, model: PreTrainedModel) -> list[int]:
         """The token that closes an answer in training, and those at which the model stopped before."""
-        labels, known = self.ask("Q", []).labels, model.generation_config.eos_token_id
+        labels, known = self.ask("Q", []).labels, self.family.generator(model).generation_config.eos_token_id
         return sorted({int(labels[labels != IGNORE][-1]), *np.ravel([] if known is None else known).tolist()})
 
     def _cut(self, thread: Thread, sizes: Sizes, count: int) -> Encoded | None:
@@ -95,14 +103,14 @@ class Encoder:
 
     def _render(self, thread: Thread, sizes: Sizes) -> Rendered:
         outline, texts = _outline(thread)
-        if outline not in self._skeletons:
-            self._skeletons[outline] = self._skeleton(outline)
+        if (outline, thread.bare) not in self._skeletons:
+            self._skeletons[outline, thread.bare] = self._skeleton(outline, thread.bare)
         images = (self._image(text) for text in self.family.image_texts(sizes))
         rendered = Rendered("", [], [])
-        for piece in self._skeletons[outline]:
+        for piece in self._skeletons[outline, thread.bare]:
             if piece == IMAGE:
                 text, runs = next(images)
-                rendered.text += text
+                rendered.text += "" if self.family.images_lead else text
                 rendered.runs += runs
             elif piece[0] in (TEXT, ANSWER):
                 # A space between the role and the answer is generated, often within the answer's first token.
@@ -115,14 +123,15 @@ class Encoder:
                 rendered.text += piece
         return rendered
 
-    def _skeleton(self, outline: Outline) -> list[str]:
+    def _skeleton(self, outline: Outline, bare: bool) -> list[str]:
         """The chat template's output, split into its own text and the stand-ins. An end token follows each answer."""
         messages = [
             {"role": role, "content": [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in parts]}
             for role, parts in outline
         ]
         try:
-            text = self.processor.apply_chat_template(messages, tokenize=False)
+            text = "".join(part for _, parts in outline for part in parts)
+            text = text if bare else self.processor.apply_chat_template(messages, tokenize=False)
         except TemplateError as error:
             raise UserError(f"The chat template refuses a conversation: {error}. Choose a chat_template.") from error
         text = self.tokens.trust(text.replace(self.family.marker, IMAGE))
@@ -177,4 +186,5 @@ def _outline(thread: Thread) -> tuple[Outline, list[str]]:
 def before_last_answer(input_ids: Sequence[int] | np.ndarray, labels: Sequence[int] | np.ndarray) -> np.ndarray:
     """The prefix of a training row from which its last answer is generated."""
     learned = np.asarray(labels) != IGNORE
-    return np.asarray(input_ids)[: np.flatnonzero(learned[1:] & ~learned[:-1])[-1] + 1]
+    starts = np.flatnonzero(learned[1:] & ~learned[:-1]) + 1
+    return np.asarray(input_ids)[: starts[-1] if len(starts) else None]

@@ -8,8 +8,9 @@ from typing import Any
 
 from vlm_hf.errors import UserError
 from vlm_hf.record import Source
+from vlm_hf.sources import expand
 
-FIELDS = ("format", "image_root", "split", "subset", "revision")
+FIELDS = ("format", "image_root", "split", "subset", "revision", "caption_template")
 
 
 @dataclass
@@ -64,8 +65,11 @@ def _group(items: Any, defaults: dict[str, Any], share: float) -> list[tuple[Sou
         fields = {key: keys.pop(key) for key in ("path", *FIELDS) if key in keys} | {"name": item.get("name", "")}
         if wrong := [key for key, value in fields.items() if not isinstance(value, str)]:
             raise UserError(f"The `{wrong[0]}` of a source must be text, but got {fields[wrong[0]]!r}.")
+        if fields.get("caption_template", "<image>").count("<image>") != 1:
+            raise UserError(f"caption_template must hold <image> once, but is {fields['caption_template']!r}.")
         fields["path"] = os.path.expanduser(fields["path"])
-        found.append((Source(**fields, options=keys), share * weight / sum(weights), weighted))
+        listed = expand(Source(**fields, options=keys))
+        found += [(source, share * weight / sum(weights) / len(listed), weighted) for source in listed]
     return found
 
 

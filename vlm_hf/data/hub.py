@@ -66,7 +66,8 @@ class PushedSplit:
 
     def groups(self) -> Iterator[list[dict]]:
         """The examples of each group of related pictures, with their `images` as bytes, URLs or checked paths."""
-        name, examples = None, []
+        name = None
+        examples: list[dict] = []
         files: dict[str, bytes] = {}
         for row in self._rows():
             if row["group"] != name and examples:

@@ -17,11 +17,12 @@ from datasets import Dataset
 from tqdm import tqdm
 
 from vlm_hf import sources
+from vlm_hf.data.embeddings import check_embedding, locate
 from vlm_hf.data.encoding import Encoder
 from vlm_hf.data.images import ImageFault, ImageInfo, check_images, image_key
 from vlm_hf.data.prepared import FEATURES
 from vlm_hf.errors import UserError
-from vlm_hf.record import Dropped, Record, Source, Thread
+from vlm_hf.record import Dropped, Record, Source, Thread, Turn
 
 SHARD_EXAMPLES = 10_000  # bounds memory
 FIRST_LOOK = 100  # the first shard is small, so that a wrong image_root shows at once
@@ -89,6 +90,7 @@ class Intake:
     draft: Path  # the prepared folder while it is written
     home: Path  # and where it will be
     num_proc: int
+    embeddings: str | None  # the file that stands for the images
     checked: dict[str, ImageInfo | ImageFault] = field(default_factory=dict)
     longest: int = 0
     content: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
@@ -116,6 +118,8 @@ class Intake:
 
     def _stored(self, image: str | bytes) -> str:
         """Embedded images become files of the prepared folder, each once."""
+        if self.embeddings:
+            return locate(image if isinstance(image, str) else image_key(image), self.embeddings)
         if isinstance(image, str):
             return image
         path = self.draft / "images" / image_key(image)
@@ -128,7 +132,7 @@ class Intake:
         """The examples whose images are sound, each with what is known of those."""
         images = (str(image) for item in batch if not isinstance(item, Dropped) for image in item[0].images)
         new = list(dict.fromkeys(image for image in images if image not in self.checked))
-        results = zip(new, check_images(new), strict=True)
+        results = zip(new, map(check_embedding, new) if self.embeddings else check_images(new), strict=True)
         for item in batch:
             bar.update()
             if isinstance(item, Dropped):
@@ -139,11 +143,18 @@ class Intake:
             infos = [self.checked[str(image)] for image in item[0].images]
             if fault := next((info for info in infos if isinstance(info, ImageFault)), None):
                 tally.drop(Dropped(item[1].id, fault.reason, fault.detail))
+                continue
+            try:
+                self.encoder.family.image_texts(
+                    [(info.width, info.height) for info in infos if isinstance(info, ImageInfo)]
+                )
+            except ValueError as error:
+                tally.drop(Dropped(item[1].id, "unsupported_images", f"The model cannot take its images: {error}"))
             else:
                 yield item, infos
 
     def _encode(self, usable: list[tuple[Example, list[ImageInfo]]], source: Source, tally: Tally) -> Dataset:
-        threads = [self._worded(thread) for (_, thread), _ in usable]
+        threads = [self._worded(thread, source) for (_, thread), _ in usable]
         sizes = [[(info.width, info.height) for info in infos] for _, infos in usable]
         raw = pa.table({"job": [pickle.dumps(job) for job in zip(threads, sizes, strict=True)]})
         # Given fingerprints spare `datasets` hashing the table and the tokenizer.
@@ -159,7 +170,7 @@ class Intake:
                 new_fingerprint="encoded",
             )[:]
         )
-        rows = []
+        rows: list[dict[str, Any]] = []
         outcomes = zip(encoded["turns"].to_pylist(), encoded["images"].to_pylist(), strict=True)
         for ((record, _), infos), thread, size, (turns, images) in zip(usable, threads, sizes, outcomes, strict=True):
             if not turns:
@@ -184,10 +195,13 @@ class Intake:
         self.content.update("".join(key for row in rows for key in row["image_keys"]).encode())
         return self._written(table)
 
-    def _worded(self, thread: Thread) -> Thread:
-        if thread.task != "caption":
-            return thread
-        return replace(thread, turns=[replace(thread.turns[0], prompt=self.prompt)])
+    def _worded(self, thread: Thread, source: Source) -> Thread:
+        first, *later = thread.turns
+        # Pretraining sets such as LCS-558K write a caption as a dialogue of one turn.
+        if source.caption_template and not later and len(first.images_at) == 1:
+            before, _, after = source.caption_template.partition("<image>")
+            return Thread(thread.id, [Turn(before + after, first.answer, (len(before),))], task="caption", bare=True)
+        return replace(thread, turns=[replace(first, prompt=self.prompt)]) if thread.task == "caption" else thread
 
     def _final(self, images: Iterable[str | bytes]) -> Iterator[str]:
         draft = f"{self.draft}/"

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
-from vlm_hf.data.encoding import IGNORE
+from vlm_hf.modeling.loss import IGNORE
 
 # The mask grows with the square of a row. A tree stops growing at this many tokens, or at twice its first example.
 ROW_TOKENS = 2048
@@ -98,14 +99,16 @@ def stack(rows: list[np.ndarray], padding: int, left: bool = False) -> torch.Ten
 
 
 def shared_rows(rows: list[list[Tree]], pad_id: int) -> dict[str, torch.Tensor]:
-    """The tensors of packed trees, with a boolean [rows, 1, queries, keys] mask."""
-    ids, labels, positions, prefixes, owners = [], [], [], [], []
+    """The tensors of packed trees, with `visible`, a boolean [rows, queries, keys] mask, and `steps`, each token's
+    place in its own example."""
+    ids, labels, positions, steps, prefixes, owners = [], [], [], [], [], []
     for row in rows:
         pieces = [piece for tree in row for piece in tree.pieces()]
         lengths = [len(strand.ids[span]) for strand, span in pieces]
         ids.append(np.concatenate([strand.ids[span] for strand, span in pieces]))
         labels.append(np.concatenate([strand.labels[span] for strand, span in pieces]))
         positions.append(np.concatenate([strand.positions[..., span] for strand, span in pieces], axis=-1))
+        steps.append(np.concatenate([np.arange(len(strand.ids))[span] for strand, span in pieces]))
         # Each token is numbered by its own piece, and by the piece that is its tree's prefix.
         counts = np.array([len(tree.strands) + 1 for tree in row])
         owners.append(np.arange(len(pieces)).repeat(lengths))
@@ -116,5 +119,39 @@ def shared_rows(rows: list[list[Tree]], pad_id: int) -> dict[str, torch.Tensor]:
         "input_ids": stack(ids, pad_id),
         "labels": stack(labels, IGNORE),
         "position_ids": stack(positions, 0),
-        "attention_mask": visible.tril().unsqueeze(1),
+        "visible": visible.tril(),
+        "steps": stack(steps, 0),
     }
+
+
+@dataclass
+class Attention:
+    """The masks that a language model would build for itself, since it takes a 4D mask as it is."""
+
+    window: int | None  # of its sliding layers
+    mixed: bool  # it has both sliding and full layers, and takes a mask for each kind
+    additive: torch.dtype | None  # eager attention adds its mask to the scores, where a boolean one masks nothing
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Attention":
+        config = model.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
+        return cls(window, len(kinds) > 1, model.dtype if config._attn_implementation == "eager" else None)
+
+    def masks(self, visible: torch.Tensor, steps: torch.Tensor) -> torch.Tensor | dict[str, torch.Tensor]:
+        if not self.window or steps.max() < self.window:
+            return self._finished(visible)
+        sliding = self._finished(visible & (steps[:, None, :] > steps[:, :, None] - self.window))
+        return {"full_attention": self._finished(visible), "sliding_attention": sliding} if self.mixed else sliding
+
+    def _finished(self, mask: torch.Tensor) -> torch.Tensor:
+        if self.additive:
+            mask = torch.zeros(mask.shape, dtype=self.additive).masked_fill(~mask, torch.finfo(self.additive).min)
+        return mask.unsqueeze(1)
+
+
+def same_image(slots: torch.Tensor) -> torch.Tensor:
+    """[rows, queries, keys]: whether two tokens are in one run of image slots."""
+    run = (~slots).cumsum(1)
+    return slots[:, None, :] & slots[:, :, None] & (run[:, None, :] == run[:, :, None])

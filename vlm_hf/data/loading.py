@@ -14,6 +14,7 @@ from vlm_hf.data.entries import Entry, entries
 from vlm_hf.data.pipeline import Input, prepare
 from vlm_hf.data.prepared import Prepared, is_prepared, open_prepared, require_images
 from vlm_hf.data.signature import require_same_encoding
+from vlm_hf.data.support import require_supported
 from vlm_hf.errors import UserError
 from vlm_hf.modeling.processors import context_length, load_processor, prompt_of
 from vlm_hf.record import Source
@@ -38,10 +39,10 @@ def find_prepared(source: Source, streaming: bool = False) -> Prepared | None:
 
 def _inputs(config: Config) -> list[Input]:
     shared = {"format": config.format, **config.source_options}
-    for_training = entries(config.data, shared | {"image_root": config.image_root})
+    for_training = entries(config.data, shared | {"image_root": config.image_embeddings or config.image_root})
     inputs = [Input(entry, ready=find_prepared(entry.source, config.streaming)) for entry in for_training]
     shared = {key: value for key, value in shared.items() if key != "split" or not config.data}
-    held_out = entries(config.eval_data, shared | {"image_root": config.eval_image_root})
+    held_out = entries(config.eval_data, shared | {"image_root": config.image_embeddings or config.eval_image_root})
     for item in inputs if not held_out else ():
         published = None if item.ready else sources.published_validation(item.entry.source)
         if published:
@@ -62,6 +63,7 @@ def load_data(config: Config, folder: Path | None = None) -> tuple[ProcessorMixi
         config.max_tiles = config.max_tiles or manifest.max_tiles
         config.prompt = manifest.prompt if config.prompt is None else config.prompt
     processor = load_processor(config)
+    require_supported(processor, str(config.model))
     config.prompt = prompt_of(config)
     for item in inputs:
         if item.ready:

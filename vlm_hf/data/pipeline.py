@@ -58,9 +58,9 @@ def prepare(
             _require_nothing_foreign(folder, inputs)
             with atomic_folder(folder) as draft:
                 encoder = Encoder(processor, config.max_length, context)
-                _write(
-                    inputs, config, Intake(encoder, config.prompt or "", draft, folder, config.num_proc), fingerprint
-                )
+                embeddings = config.image_embeddings and os.path.abspath(config.image_embeddings)
+                intake = Intake(encoder, config.prompt or "", draft, folder, config.num_proc, embeddings)
+                _write(inputs, config, intake, fingerprint)
         return open_prepared(folder)
 
 
@@ -163,6 +163,7 @@ def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str
     )
     write_json(draft / MANIFEST, manifest.model_dump())
     paths = [path for path in intake.checked if not is_url(path) and not path.startswith(f"{draft}/")]
+    paths = [intake.embeddings] if intake.embeddings else paths
     listing = {"contents": sorted(os.listdir(draft)), "stamp": _stamp(paths), "paths": paths}
     (draft / IMAGE_LIST).write_text(json.dumps(listing))
 

@@ -11,6 +11,7 @@ from datasets import Dataset, DatasetDict, Features, List, Value, load_from_disk
 from pydantic import BaseModel, ValidationError
 
 from vlm_hf.data.download import is_url
+from vlm_hf.data.embeddings import holder
 from vlm_hf.errors import UserError
 from vlm_hf.files import read_json
 
@@ -125,7 +126,7 @@ def require_images(prepared: Prepared) -> None:
     """Refuse now, and not hours into a run, a folder whose images are no longer where they were."""
     splits = [split for split in prepared.splits.values() if isinstance(split, Dataset)]
     paths = {image for split in splits for row in column(split, "images") for image in row if not is_url(image)}
-    if missing := sorted(path for path in paths if not os.path.isfile(path)):
+    if missing := sorted(path for path in paths if not os.path.isfile(holder(path))):
         raise UserError(
             f"{prepared.folder}: {len(missing):,} of its {len(paths):,} images are missing, such as {missing[0]}. "
             f"If they have moved, set image_root to the folder that now stands for {prepared.manifest.image_root}."

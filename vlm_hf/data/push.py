@@ -25,6 +25,8 @@ def push(prepared: Prepared, repo: str, public: bool = False, with_images: bool 
     """Returns the dataset's URL. Until the last commit lands, `pull` refuses the repository."""
     if not is_hub_id(repo):
         raise UserError(f"{repo} is not a Hub id of the form USER/NAME, or is also the name of a local path.")
+    if with_images and os.path.isfile(prepared.manifest.image_root):
+        raise UserError("This data names embeddings, which stay in their own file. Push it with --no_images.")
     if with_images:
         require_images(prepared)
     api = HfApi()
@@ -79,7 +81,7 @@ def _rows(split: Dataset, root: str, with_images: bool) -> Iterator[dict]:
                 files.append({"bytes": read_image_bytes(image), "path": None})
                 if image_key(files[-1]["bytes"] or b"") != key:
                     raise UserError(f"{image} has changed since it was prepared. Prepare the data again.")
-        names = {"images": [_public(image, root) for image in row["images"]]}
+        names: dict = {"images": [_public(image, root) for image in row["images"]]}
         names |= {column: _public(row[column], root) for column in ("id", "record")}  # a table's ids are image names
         yield row | names | {"group": f"{groups[number]:016x}", "image_files": files}
 

@@ -6,6 +6,7 @@ from itertools import chain, groupby, zip_longest
 import numpy as np
 from transformers import AutoProcessor
 
+from vlm_hf.data.embeddings import holder
 from vlm_hf.data.images import open_image
 from vlm_hf.data.layout import Strand, grow_trees, pack
 from vlm_hf.data.loading import describe
@@ -62,7 +63,7 @@ class Overview:
         require_images(self.prepared)
         cards = [
             {"name": f"{example['source']} {example['id']}", "spans": self.spans(example)}
-            | {"images": [thumbnail(open_image(image)) for image in example["images"][:4]]}
+            | {"images": thumbnails(example)}
             for example in self._varied(count)
         ]
         low, high = int(self.lengths.min()), int(self.lengths.max())
@@ -88,6 +89,11 @@ class Overview:
         for example in self.examples:
             by_source.setdefault(example["source"], {}).setdefault(str(example["image_keys"] or example["id"]), example)
         return list(filter(None, chain(*zip_longest(*(rows.values() for rows in by_source.values())))))[:count]
+
+
+def thumbnails(example: dict) -> list[str]:
+    """An example's first pictures. Embeddings have none."""
+    return [thumbnail(open_image(image)) for image in example["images"][:4] if holder(image) == image]
 
 
 def _printable(text: str) -> str:

@@ -15,13 +15,20 @@ _SIZES = [(640, 480), (300, 1200), (90, 90), (2600, 2000)]
 def signature(processor: ProcessorMixin) -> dict[str, str]:
     """Hashes of what the processor does to some probes. Unlike its files, they outlast a library upgrade."""
     encoder, tokenizer = Encoder(processor, max_length=2**30), processor.tokenizer
-    [dialogue] = encoder.encode([Thread("", [Turn("Q", "A"), Turn("R", "B")])], [[]])
+    [dialogue] = encoder.encode([Thread("", [Turn("Q", "A", learn=False), Turn("R", "B")])], [[]])
     assert dialogue
     return {
         "tokenizer": digest(tokenizer.get_vocab(), tokenizer(_TEXT)["input_ids"]),
-        "image setting": digest([encoder.family.image_texts(sizes) for sizes in [_SIZES, *([s] for s in _SIZES)]]),
+        "image setting": digest([_image_texts(encoder, sizes) for sizes in [_SIZES, *([s] for s in _SIZES)]]),
         "chat template": digest(dialogue.input_ids.tolist(), encoder.ask("Q", _SIZES[:1]).input_ids.tolist()),
     }
+
+
+def _image_texts(encoder: Encoder, sizes: list[tuple[int, int]]) -> list[str] | None:
+    try:
+        return encoder.family.image_texts(sizes)
+    except ValueError:
+        return None
 
 
 def require_same_encoding(prepared: Prepared, processor: ProcessorMixin, name: str) -> None:

@@ -1,11 +1,11 @@
 """A tokenizer for which only the template can write a control token."""
 
+import functools
 import json
 import re
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 # A Unicode noncharacter, reserved for a program's internal use. It is removed from users' text.
 RESERVED = "\ufdd0"
@@ -17,18 +17,17 @@ class GuardedTokenizer:
     `split_special_tokens` would apply to a whole call, the template's own tokens included.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, also_special: set[str]) -> None:
-        spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    def __init__(self, tokenizer_json: str, *also_special: str) -> None:
+        spec = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
         special = [token for token in spec["added_tokens"] if token["special"] or token["content"] in also_special]
         for token in special:
             token["special"] = True
-        self.backend = Tokenizer.from_str(json.dumps(spec))
         self.aliases = {token["content"]: f"{RESERVED}{token['id']}{RESERVED}" for token in special}
         if spec["model"]["type"] == "Unigram":  # its vocabulary would match the spelling of a special token too
             spec["model"]["vocab"] = [
                 [piece, -1e9 if piece in self.aliases else score] for piece, score in spec["model"]["vocab"]
             ]
-            self.backend = Tokenizer.from_str(json.dumps(spec))
+        self.backend = Tokenizer.from_str(json.dumps(spec))
         self.backend.encode_special_tokens = True
         flags = ("lstrip", "rstrip", "normalized")
         self.backend.add_tokens(
@@ -42,3 +41,6 @@ class GuardedTokenizer:
     def trust(self, text: str) -> str:
         """Make the special tokens that `text` spells count as such."""
         return self._spelled.sub(lambda match: self.aliases[match[0]], text)
+
+
+guarded = functools.lru_cache(maxsize=4)(GuardedTokenizer)  # building one takes a good part of a second

@@ -74,7 +74,7 @@ class Evaluator:
     def answer(self, examples: Sequence[dict]) -> list[str]:
         """Generate the last answer of each example from what comes before it."""
         by_length = sorted(range(len(examples)), key=lambda number: -len(examples[number]["input_ids"]))
-        mine = []
+        mine: list[tuple[int, str]] = []
         with self._inference():
             for numbers in self._my_share(self._batched(by_length), "Generating"):
                 mine += zip(numbers, self._generate([examples[number] for number in numbers]), strict=False)
@@ -86,7 +86,7 @@ class Evaluator:
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 2**31
         if "pictures" in batch:
             batch = self.model(**batch) | {"attention_mask": batch["attention_mask"]}
-        output = self.model.generate(
+        output = self.collator.family.generator(self.model).generate(
             **batch,
             max_new_tokens=max(min(self.config.max_new_tokens, context - width), 1),
             num_beams=self.config.num_beams,

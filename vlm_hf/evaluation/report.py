@@ -6,9 +6,9 @@ from itertools import chain, groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
-from vlm_hf.data.images import open_image
+from vlm_hf.data.show import thumbnails
 from vlm_hf.evaluation.questions import Question
-from vlm_hf.pages import render, thumbnail
+from vlm_hf.pages import render
 
 CARDS = 12
 
@@ -51,7 +51,7 @@ def write_report(
         texts = [("first question", example["question"])] if question.task != "caption" else []
         for label, prefix in (("before", "baseline"), ("after", "eval")):
             texts += [(label, answers[prefix][number])] if answers.get(prefix) else []
-        images = [thumbnail(open_image(image)) for image in example["images"][:4]]
+        images = thumbnails(example)
         cards.append({"images": images, "texts": [*texts, ("reference", question.references[0])]})
     page = render(
         "report.html",

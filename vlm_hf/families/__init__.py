@@ -3,16 +3,25 @@
 from transformers import PreTrainedModel, ProcessorMixin
 
 from vlm_hf.families.base import Family
+from vlm_hf.families.blip import Blip2, InstructBlip
+from vlm_hf.families.embeddings import Embeddings
+from vlm_hf.families.gemma import Gemma3
+from vlm_hf.families.internvl import InternVL
 from vlm_hf.families.llava import Llava
+from vlm_hf.families.llava_next import LlavaNext, LlavaOneVision
+from vlm_hf.families.ovis import Ovis
+from vlm_hf.families.qwen import Qwen3VL, QwenVL
 from vlm_hf.families.smolvlm import SmolVLM
 
-FAMILIES: list[type[Family]] = [Llava, SmolVLM]
+FAMILIES: list[type[Family]] = [
+    *(Embeddings, Llava, LlavaNext, LlavaOneVision, SmolVLM),
+    *(Blip2, InstructBlip, Ovis, QwenVL, Qwen3VL, Gemma3, InternVL),
+]
 
 
 def family_of(processor: ProcessorMixin, model: PreTrainedModel | None = None) -> Family:
     """The processor's family, or the defaults if there is none or it does not cover this model."""
     for family in FAMILIES:
-        covered = model is None or model.config.model_type in family.model_types
-        if type(processor).__name__ in family.processors and covered:
+        if family.claims(processor) and (model is None or family.covers(model)):
             return family(processor)
     return Family(processor)

@@ -1,5 +1,6 @@
 """What a model family answers for. These defaults ask transformers, and so suit a model that has no file here."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from vlm_hf.errors import UserError
 
 Size = tuple[int, int]  # width, height
 Part = Literal["projector", "language", "vision"]
+LAYER = re.compile(r"\.(?:layers?|blocks)\.(\d+)\.")  # in a parameter's name
 
 
 class Family:
@@ -20,7 +22,21 @@ class Family:
     # The architectures that the methods under "Model" reproduce exactly. Any other runs its stock `forward`.
     model_types: tuple[str, ...] = ()
     see_projects = True  # `see` runs the projector too, so its output can be cached only while that is frozen
+    projection_varies = False  # even a frozen projector's output differs between passes, so it is not cached
+    projector_in_tower: tuple[str, ...] = ()  # names of the tower's modules that count as projector
     bidirectional_images = False  # the tokens of one image attend to each other in both directions
+    images_lead = False  # the image's tokens stand before everything, even BOS, and the stock model needs an image
+    generates_from_embeddings = True  # False where generation needs the stock arguments for positions or masks
+    reads_embeddings = False
+    default_template = "question_answer"  # where the model has none
+
+    @classmethod
+    def claims(cls, processor: ProcessorMixin) -> bool:
+        return type(processor).__name__ in cls.processors
+
+    @classmethod
+    def covers(cls, model: PreTrainedModel) -> bool:
+        return model.config.model_type in cls.model_types
 
     def __init__(self, processor: ProcessorMixin) -> None:
         self.processor = processor
@@ -46,8 +62,19 @@ class Family:
         """Change the processor so that it cuts an image into at most `max_tiles` tiles."""
         raise UserError(f"max_tiles does not apply to {type(self.processor).__name__}. Leave it out.")
 
+    def limit_tiles_of_several(self, max_tiles: int) -> None:
+        """The same, for the examples that have more than one image."""
+        raise UserError(f"max_tiles_of_several does not apply to {type(self.processor).__name__}. Leave it out.")
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return False
+
     def expand(self, size: Size, several: bool) -> str:
-        """The text that replaces the marker of an image of this size, alone in its example or one of several."""
+        """The text that replaces the marker of an image of this size, alone in its example or one of several.
+
+        A ValueError says that the model cannot take the image.
+        """
         count = 1 + several
         images = [[Image.new("RGB", size)] * count]
         ids = self.processor(images=images, text=[self.marker * count], add_special_tokens=False)["input_ids"][0]
@@ -67,11 +94,20 @@ class Family:
         """The stock model's image arguments for some examples' images."""
         texts = [self.marker * len(group) for group in images]
         inputs = self.processor(images=images, text=texts, padding=True, return_tensors="pt")
-        return {name: value for name, value in inputs.items() if not name.endswith(("_ids", "attention_mask"))}
+        of_text = re.compile(r"(qformer_)?(input_ids|attention_mask)|.*token_type_ids")
+        return {name: value for name, value in inputs.items() if not of_text.fullmatch(name)}
+
+    def question_inputs(self, questions: Sequence[str]) -> dict[str, torch.Tensor]:
+        """The arguments of a projector that reads the question, for the examples that have an image."""
+        return {}
+
+    def blank(self) -> tuple[Any, Size]:
+        """A cheap image, and its size."""
+        return Image.new("RGB", (64, 64), "white"), (64, 64)
 
     @cached_property
     def _token_type_names(self) -> list[str]:
-        inputs = self.processor(images=[[Image.new("RGB", (64, 64))]], text=[self.marker], return_tensors="np")
+        inputs = self.processor(images=[[self.blank()[0]]], text=[self.marker], return_tensors="pt")
         return [name for name in inputs if name.endswith("token_type_ids") and inputs[name].any()]
 
     def token_inputs(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -104,20 +140,31 @@ class Family:
         """The decoder without its head."""
         return model.get_decoder()
 
+    def generator(self, model: PreTrainedModel) -> PreTrainedModel:
+        """The model that turns `language_inputs` into logits."""
+        return model
+
     def parts(self, model: PreTrainedModel) -> dict[str, Part | None]:
         """The part that each parameter belongs to, by name, or None for one that the loss never reaches."""
         language = [*self.language_model(model).parameters(), *model.get_output_embeddings().parameters()]
         owners: dict[int, Part] = {id(weight): "language" for weight in language}
         owners |= {id(weight): "vision" for weight in self.tower(model).parameters()}
-        return {name: owners.get(id(weight), "projector") for name, weight in model.named_parameters()}
+        return {
+            name: "projector"
+            if any(word in name for word in self.projector_in_tower)
+            else owners.get(id(weight), "projector")
+            for name, weight in model.named_parameters()
+        }
 
     def see(self, model: PreTrainedModel, pixels: dict[str, torch.Tensor], tokens: list[int]) -> list[torch.Tensor]:
         """Features for each image in `pixels`; `tokens` has the number of slots of each."""
-        features = model.model.get_image_features(**pixels, return_dict=True).pooler_output
+        features = model.get_image_features(**pixels, return_dict=True).pooler_output
         return list(torch.cat([piece.flatten(0, -2) for piece in features]).split(tokens))
 
-    def project(self, model: PreTrainedModel, features: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Each image's features as [slots, width] embeddings."""
+    def project(
+        self, model: PreTrainedModel, features: list[torch.Tensor], **asked: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """Each image's features as [slots, width] embeddings, given its `question_inputs`."""
         return features
 
     def language_inputs(self, model: PreTrainedModel, ids: torch.Tensor, images: torch.Tensor | None) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """LLaVA-1.5 and assembled models: a CLIP or SigLIP tower, one tile an image, and an MLP projector."""
 
-import re
-
 import torch
 from transformers import PreTrainedModel
 
-from vlm_hf.families.base import Family, Part, Size
+from vlm_hf.families.base import LAYER, Family, Part, Size
 
 
 class Llava(Family):
     processors = ("LlavaProcessor",)
     model_types = ("llava",)
     see_projects = False
+
+    @classmethod
+    def covers(cls, model: PreTrainedModel) -> bool:
+        towers = ("clip_vision_model", "siglip_vision_model")
+        return super().covers(model) and model.config.vision_config.model_type in towers
 
     def limit_tiles(self, max_tiles: int) -> None:
         """An image is always one tile."""
@@ -25,26 +28,12 @@ class Llava(Family):
         drops_class_token = self.processor.vision_feature_select_strategy == "default"
         return self.slot * (patches + self.processor.num_additional_image_tokens - drops_class_token)
 
-    def _depths(self, model: PreTrainedModel) -> list[int]:
-        """How many tower layers lie below each set of features that the projector reads."""
-        layers = model.config.vision_feature_layer
-        states = model.config.vision_config.num_hidden_layers + 1
-        return [layer % states for layer in ([layers] if isinstance(layers, int) else layers)]
-
     def parts(self, model: PreTrainedModel) -> dict[str, Part | None]:
-        depth = max(self._depths(model))
-
-        def unused(name: str) -> bool:
-            layer = re.search(r"\.layers\.(\d+)\.", name)
-            return int(layer[1]) >= depth if layer else ".head." in name or ".post_layernorm." in name
-
-        return {
-            name: None if part == "vision" and unused(name) else part for name, part in super().parts(model).items()
-        }
+        return without_unused_layers(super().parts(model), model)
 
     def see(self, model: PreTrainedModel, pixels: dict[str, torch.Tensor], tokens: list[int]) -> list[torch.Tensor]:
         # The tower's own forward would also run the layers above the features, and its pooling head.
-        tower, depths = self.tower(model), self._depths(model)
+        tower, depths = self.tower(model), _depths(model)
         state = tower.embeddings(pixels["pixel_values"])
         if hasattr(tower, "pre_layrnorm"):
             state = tower.pre_layrnorm(state)
@@ -56,5 +45,23 @@ class Llava(Family):
         features = torch.cat([kept[depth] for depth in depths], dim=-1)  # [images, patches, width]
         return list(features[:, 1:] if model.config.vision_feature_select_strategy == "default" else features)
 
-    def project(self, model: PreTrainedModel, features: list[torch.Tensor]) -> list[torch.Tensor]:
-        return list(model.model.multi_modal_projector(torch.stack(features)))
+    def project(self, model: PreTrainedModel, features: list[torch.Tensor], **_: torch.Tensor) -> list[torch.Tensor]:
+        return list(model.model.multi_modal_projector(torch.cat(features)).split([len(image) for image in features]))
+
+
+def _depths(model: PreTrainedModel) -> list[int]:
+    """How many tower layers lie below each set of features that the projector reads."""
+    layers = model.config.vision_feature_layer
+    states = model.config.vision_config.num_hidden_layers + 1
+    return [layer % states for layer in ([layers] if isinstance(layers, int) else layers)]
+
+
+def without_unused_layers(parts: dict[str, Part | None], model: PreTrainedModel) -> dict[str, Part | None]:
+    """The top of the tower, above the features, belongs to no part."""
+    depth = max(_depths(model))
+
+    def unused(name: str) -> bool:
+        layer = LAYER.search(name)
+        return int(layer[1]) >= depth if layer else ".head." in name or ".post_layernorm." in name
+
+    return {name: None if part == "vision" and unused(name) else part for name, part in parts.items()}

@@ -34,6 +34,6 @@ class SmolVLM(Family):
         features = self.tower(model)(pixel_values=tiles).last_hidden_state  # [tiles, patches, width]
         return list(features.split([count // self.processor.image_seq_len for count in tokens]))
 
-    def project(self, model: PreTrainedModel, features: list[torch.Tensor]) -> list[torch.Tensor]:
+    def project(self, model: PreTrainedModel, features: list[torch.Tensor], **_: torch.Tensor) -> list[torch.Tensor]:
         embeds = model.model.connector(torch.cat(features))
         return [tiles.flatten(0, 1) for tiles in embeds.split([len(tiles) for tiles in features])]

@@ -1,5 +1,6 @@
 """Finding and loading weights: a pretrained model, or a run of ours, which may be an adapter on another model."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,11 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel
-from transformers import AutoModelForImageTextToText, PreTrainedModel
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from vlm_hf.errors import UserError
-from vlm_hf.files import read_json, write_json
+from vlm_hf.files import write_json
 
 RUN_FILE = "vlm_hf.json"  # marks a model that we trained, and holds its prompt
 BASE = "base"  # the folder in a run that holds the model it started from, if that exists nowhere else
@@ -33,14 +34,18 @@ def model_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-def optional_json(name: str, file: str) -> dict[str, Any] | None:
+def optional_text(name: str, file: str) -> str | None:
     """A file of a model's folder or repository, if it is there."""
+    try:
+        path = cached_file(name, file)
+    except (OSError, ValueError):
+        return None
+    return path and Path(path).read_text("utf-8")
+
+
+def optional_json(name: str, file: str) -> dict[str, Any] | None:
     with model_errors(name):
-        try:
-            path = cached_file(name, file)
-        except OSError:
-            return None
-        return read_json(Path(path)) if path else None
+        return json.loads(optional_text(name, file) or "null")
 
 
 def write_run_file(folder: Path, prompt: str) -> None:
@@ -57,6 +62,12 @@ def base_of(name: str) -> str | None:
         folder = Path(name if os.path.isdir(name) else snapshot_download(name, allow_patterns=f"{BASE}/*")).resolve()
         return str(next((run / BASE for run in (folder, folder.parent) if (run / BASE).is_dir()), base))
     return base
+
+
+def model_config(name: str) -> PreTrainedConfig:
+    name = base_of(name) or name
+    with model_errors(name):
+        return AutoConfig.from_pretrained(name)
 
 
 def load_weights(name: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel | PeftModel:

@@ -4,38 +4,22 @@ from pathlib import Path
 
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoImageProcessor,
     AutoProcessor,
-    AutoTokenizer,
     LlavaImageProcessor,
     LlavaProcessor,
-    PreTrainedConfig,
     ProcessorMixin,
 )
 
 from vlm_hf.config import DEFAULT_PROMPT, Config
+from vlm_hf.embedding_file import open_embeddings
 from vlm_hf.errors import UserError, suggestion
 from vlm_hf.families import family_of
-from vlm_hf.modeling.checkpoints import RUN_FILE, base_of, model_errors, optional_json
+from vlm_hf.modeling import new_llava
+from vlm_hf.modeling.assemble import assemble_processor
+from vlm_hf.modeling.checkpoints import RUN_FILE, model_config, model_errors, optional_json, optional_text
 
 TEMPLATES = Path(__file__).with_name("templates")
-FLATTEN = (TEMPLATES / "flatten.jinja").read_text("utf-8")
 NAMED_TEMPLATES = ("vicuna", "plain", "question_answer")
-
-
-def model_config(name: str) -> PreTrainedConfig:
-    name = base_of(name) or name
-    with model_errors(name):
-        return AutoConfig.from_pretrained(name)
-
-
-def tower_config(name: str) -> PreTrainedConfig:
-    config = model_config(name)
-    config = getattr(config, "vision_config", config)
-    if config.model_type not in ("clip_vision_model", "siglip_vision_model"):
-        raise UserError(f"vision_model must be a CLIP or SigLIP model, but {name} is a {config.model_type} model.")
-    return config
 
 
 def context_length(config: Config) -> int | None:
@@ -52,15 +36,23 @@ def prompt_of(config: Config) -> str:
 
 
 def load_processor(config: Config) -> ProcessorMixin:
-    processor = _pretrained(config.model) if config.model else _assembled(config)
+    processor = _pretrained(config.model) if config.model else assemble_processor(config)
+    if config.image_embeddings or hasattr(processor.image_processor, "embedding_width"):
+        processor = _for_embeddings(processor, config)
     tokenizer, family = processor.tokenizer, family_of(processor)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if config.chat_template or not processor.chat_template:
-        template = _template(config.chat_template or "question_answer")
-        processor.chat_template = FLATTEN.replace("<image>", family.marker) + template
+        if config.chat_template or not (config.text_model and tokenizer.chat_template):
+            template = _template(config.chat_template or family.default_template)
+        else:
+            template = tokenizer.get_chat_template()
+        image = family.marker + ("" if family.images_lead else "\\n")
+        processor.chat_template = _template(TEMPLATES / "flatten.jinja").replace("<image>\\n", image) + template
     if config.max_tiles:
         family.limit_tiles(config.max_tiles)
+    if config.max_tiles_of_several:
+        family.limit_tiles_of_several(config.max_tiles_of_several)
     if config.pad_images:
         if not isinstance(processor, LlavaProcessor):
             raise UserError("pad_images applies to LLaVA-1.5 and assembled models only. Leave it out.")
@@ -78,35 +70,43 @@ def _pretrained(name: str) -> ProcessorMixin:
             f"model, use --text_model {name} --vision_model google/siglip-base-patch16-224."
         )
     with model_errors(name):
-        return AutoProcessor.from_pretrained(name)
+        processor = AutoProcessor.from_pretrained(name)
+    if not hasattr(processor, "image_processor") or not getattr(processor, "image_token", None):
+        raise UserError(f"{name} is not supported: its processor has no image token to put in a conversation.")
+    # Some processors save a chat template, but do not load it.
+    processor.chat_template = processor.chat_template or optional_text(name, "chat_template.jinja")
+    if not family_of(processor).model_types and (config.is_encoder_decoder or not processor.chat_template):
+        raise UserError(f"{name} is not supported: only a decoder with a chat template trains without a family file.")
+    return processor
 
 
-def _assembled(config: Config) -> LlavaProcessor:
-    vision_model, text_model = str(config.vision_model), str(config.text_model)
-    tower = tower_config(vision_model)
-    if model_config(text_model).is_encoder_decoder:
-        raise UserError(f"text_model must be a causal language model, but {text_model} has an encoder and a decoder.")
-    with model_errors(vision_model):
-        image_processor = AutoImageProcessor.from_pretrained(vision_model)
-    with model_errors(text_model):
-        tokenizer = AutoTokenizer.from_pretrained(text_model)
-    if tokenizer.eos_token is None:
-        raise UserError(f"text_model must be a causal language model, but {text_model} has no end-of-text token.")
-    tokenizer.add_tokens(["<image>"], special_tokens=True)
-    has_class_token = tower.model_type == "clip_vision_model"
-    return LlavaProcessor(
-        image_processor,
-        tokenizer,
-        patch_size=tower.patch_size,
-        vision_feature_select_strategy="default" if has_class_token else "full",
-        num_additional_image_tokens=int(has_class_token),
-        chat_template=tokenizer.chat_template and FLATTEN + tokenizer.get_chat_template(),
-    )
+def _for_embeddings(processor: ProcessorMixin, config: Config) -> ProcessorMixin:
+    """The processor set to read `image_embeddings` or, for a model trained on such, set back to pictures."""
+    if not isinstance(processor, LlavaProcessor):
+        raise UserError("image_embeddings needs text_model, or a model that was trained on embeddings.")
+    tower = model_config(config.model).vision_config if config.model else None
+    if config.image_embeddings:
+        file = open_embeddings(config.image_embeddings)
+        if tower and tower.hidden_size != file.width:
+            raise UserError(
+                f"{config.image_embeddings} has a width of {file.width}; the model's is {tower.hidden_size}."
+            )
+        processor.image_processor.embedding_width, processor.image_processor.embedding_tower = file.width, file.tower
+        return processor
+    name = getattr(tower, "embedding_tower", None)
+    if name == "":
+        raise UserError(f"{config.model} was trained on embeddings from an unknown tower. Give --image_embeddings.")
+    if name is None:  # it has a tower of its own
+        del processor.image_processor.embedding_width, processor.image_processor.embedding_tower
+        return processor
+    restored = new_llava.processor_for(name, processor.tokenizer)
+    restored.chat_template = processor.chat_template
+    return restored
 
 
-def _template(name: str) -> str:
+def _template(name: str | Path) -> str:
     path = TEMPLATES / f"{name}.jinja" if name in NAMED_TEMPLATES else Path(name)
     if not path.is_file():
-        hint = suggestion(name, NAMED_TEMPLATES)
+        hint = suggestion(str(name), NAMED_TEMPLATES)
         raise UserError(f"chat_template must be a .jinja file or one of {', '.join(NAMED_TEMPLATES)}: {name}.{hint}")
     return path.read_text("utf-8-sig")

@@ -15,13 +15,14 @@ from pathlib import Path
 from vlm_hf.errors import UserError
 from vlm_hf.record import Dropped, Record, Source
 from vlm_hf.sources import hub
+from vlm_hf.sources.dataset_info import expand
 from vlm_hf.sources.files import file_entries
 from vlm_hf.sources.formats import FORMATS, candidates, choose
 from vlm_hf.sources.hub import is_hub_id
 from vlm_hf.sources.images import URL, ImageNames
 from vlm_hf.sources.rows import HEAD, as_row
 
-__all__ = ["FORMATS", "image_root", "is_hub_id", "published_validation", "read", "version"]
+__all__ = ["FORMATS", "expand", "image_root", "is_hub_id", "published_validation", "read", "version"]
 
 
 def read(source: Source) -> Iterator[Record | Dropped]:

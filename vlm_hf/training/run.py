@@ -23,6 +23,7 @@ from vlm_hf.evaluation.report import summary, write_report
 from vlm_hf.files import atomic_folder, digest, locked, read_json, write_json
 from vlm_hf.modeling.assemble import assemble
 from vlm_hf.modeling.checkpoints import BASE, RUN_FILE, base_of, load_merged, optional_json, write_run_file
+from vlm_hf.modeling.new_llava import restore_tower
 from vlm_hf.training.trainer import FEATURES, Vis2SeqTrainer
 
 log = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ class Run:
                 set_seed(self.args.seed)
                 with self._unpartitioned(), atomic_folder(base) as draft:
                     model = load_merged(config.model) if config.model else assemble(config, processor)
+                    restore_tower(model, processor)
                     model.save_pretrained(draft, is_main_process=True)
         return str(base)
 

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from vlm_hf.evaluation.evaluator import Evaluator
 from vlm_hf.evaluation.questions import Question, pose
 from vlm_hf.files import digest
 from vlm_hf.modeling.cache import FeatureCache
+from vlm_hf.modeling.loss import IGNORE
 from vlm_hf.training.arguments import compute_dtype
 from vlm_hf.training.callbacks import Progress, SaveOnInterrupt
 from vlm_hf.training.tuning import set_learning_rates
@@ -78,7 +81,7 @@ class Vis2SeqTrainer(Trainer):
             processing_class=data_collator.processor,
             **others,
         )
-        self.model_accepts_loss_kwargs = True  # so Trainer counts the labels of a whole step, over all ranks
+        self.model_accepts_loss_kwargs = True  # so that the loss is divided by the labels of a whole step
         self.label_smoother = None  # the fast forward smooths
         for callback in (ProgressCallback, PrinterCallback):
             self.remove_callback(callback)
@@ -98,12 +101,12 @@ class Vis2SeqTrainer(Trainer):
     def _start_cache(self) -> None:
         forward, args, mixture = self.evaluator.forward, self.args, self.sampler.mixture
         # Under ZeRO-3 every rank must run the tower whenever one does, so a cache would save little.
-        if self.config.cache_features is False or forward.features_learn or is_deepspeed_zero3_enabled():
+        if self.config.cache_features is False or not forward.cacheable or is_deepspeed_zero3_enabled():
             return
         epochs = args.max_steps / self.sampler.steps if args.max_steps > 0 else args.num_train_epochs
         visits = epochs * (mixture.draws_per_epoch / len(set(mixture.pictures)) if isinstance(mixture, Mixture) else 0)
         preprocessing = self.processing_class.image_processor.to_dict()
-        weights = [self.model.config.name_or_path, forward.images_learn, compute_dtype(args)]
+        weights = [self.model.config.name_or_path, forward.projected, compute_dtype(args)]
         cache = FeatureCache(Path(args.output_dir) / FEATURES / digest(weights, preprocessing))
         cache.writing = bool(self.config.cache_features or visits > 1.2)
         self.evaluator.use_cache(cache)
@@ -120,6 +123,12 @@ class Vis2SeqTrainer(Trainer):
             prefetch_factor=args.dataloader_prefetch_factor,
             generator=torch.Generator(),  # or starting an epoch would draw from the generator that dropout uses
         )
+
+    def get_batch_samples(self, batches: Iterator, count: int, device: torch.device) -> tuple[list, torch.Tensor]:
+        """A step's micro-batches, and its number of labels over all ranks."""
+        step = list(islice(batches, count))
+        labels = torch.tensor(sum(int((batch["labels"] != IGNORE).sum()) for batch in step), device=device)
+        return step, self.accelerator.reduce(labels, "sum")
 
     def num_examples(self, dataloader: DataLoader) -> int:
         return len(self.sampler.mixture)
@@ -151,7 +160,7 @@ class Vis2SeqTrainer(Trainer):
             scores, self.answers[prefix] = self.evaluator.evaluate(self.questions)
         metrics = {f"{prefix}_{name}": value for name, value in scores.items()}
         self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         self._evaluated = step, metrics
         self.evaluation_seconds += time.perf_counter() - started
         return metrics

@@ -22,8 +22,8 @@ from transformers.utils import is_bitsandbytes_available
 from vlm_hf.config import Config
 from vlm_hf.errors import UserError
 from vlm_hf.families import Family, family_of
-from vlm_hf.modeling.checkpoints import load_weights, unwrapped
-from vlm_hf.modeling.processors import model_config
+from vlm_hf.families.base import LAYER
+from vlm_hf.modeling.checkpoints import load_weights, model_config, unwrapped
 from vlm_hf.training.arguments import compute_dtype
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,12 @@ def load_model(
     quantization = _four_bits(name, processor, args) if config.load_in_4bit else {}
     model = load_weights(name, dtype, attn_implementation=config.attn_implementation, **quantization)
     family = family_of(processor, model)
-    learning = {name for name, part in family.parts(model).items() if part in config.tuned}
-    if empty := config.tuned - {"lora"} - set(family.parts(model).values()):
+    parts = family.parts(model)
+    learning = {name for name, part in parts.items() if part in config.tuned}
+    if config.vision_layers:
+        tower = {name for name, part in parts.items() if part == "vision"}
+        learning -= tower - _last_layers(tower, config.vision_layers)
+    if empty := config.tuned - {"lora"} - set(parts.values()):
         raise UserError(f"This model has no {empty.pop()} that can be tuned apart. Leave it out of tune.")
     set_seed(args.seed)
     if "lora" in config.tuned:
@@ -53,8 +57,6 @@ def load_model(
     for layer in model.modules():
         if isinstance(layer, LoraLayer):  # autocast would only undo its cast of every input to fp32
             layer.cast_input_dtype_enabled = False
-    if args.gradient_checkpointing:
-        model.enable_input_require_grads()
     learned, total = (
         sum(
             getattr(weight, "ds_numel", weight.numel())
@@ -68,6 +70,12 @@ def load_model(
         f"Tuning {', '.join(config.tune or ())}: {learned:,} of {total:,} weights, in {precision} on {args.device}"
     )
     return model
+
+
+def _last_layers(names: set[str], count: int) -> set[str]:
+    depths = {name: int(layer[1]) for name in names if (layer := LAYER.search(name))}
+    top = max(depths.values(), default=0)
+    return {name for name, depth in depths.items() if depth > top - count}
 
 
 def _lora(model: PreTrainedModel, family: Family, config: Config, learning: set[str]) -> LoraConfig:

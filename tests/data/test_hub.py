@@ -1,0 +1,202 @@
+"""Pushes with the real client, to a Hub on the loopback interface."""
+
+import io
+import multiprocessing
+import os
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import Dataset, DatasetDict, Image, List, load_dataset
+from hub_server import READ_TOKEN, USER, WRITE_TOKEN, HubServer
+from runs import assert_same_training, dialogue, photo, prepare, read, train, weights, write
+
+from vlm_hf import load_prepared
+from vlm_hf.cli import main
+from vlm_hf.errors import UserError
+from vlm_hf.files import cache_dir
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with HubServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(hub, tmp_path_factory):
+    """Calls a function in a process that knows only this Hub. The client reads its endpoint as it is imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in hub.env(tmp_path_factory.mktemp("home")).items():
+            patch.setenv(name, value)
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        pool.submit(os.getpid).result()
+    with pool:
+        yield lambda function, *args, **keys: pool.submit(function, *args, **keys).result()
+
+
+def command(client, *words, token=WRITE_TOKEN):
+    """What `vlm-hf` ends with: nothing, or its error."""
+    client(exec, f"import os; os.environ['HF_TOKEN'] = {token!r}", {})
+    try:
+        client(main, list(map(str, words)))
+    except SystemExit as end:
+        return str(end)
+    finally:
+        client(exec, f"import os; os.environ['HF_TOKEN'] = {WRITE_TOKEN!r}", {})
+
+
+@pytest.fixture
+def repo(request):
+    return f"{USER}/{''.join(filter(str.isalnum, request.node.name))[-60:]}"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """Prepared captions that name their images by absolute path, two-image dialogues and text."""
+    images = [photo(tmp_path / f"raw/{number}.png", seed=number) for number in range(8)]
+    table = [{"image": str(image), "caption": f"{word} {image.stem}"} for word in ("red", "blue") for image in images]
+    chats = [dialogue("Which?", "left", images=images[n : n + 2]) for n in (0, 1)] + [
+        dialogue("Why?", f"so {n}") for n in range(4)
+    ]
+    files = [str(write(tmp_path / "raw/table.json", table)), str(write(tmp_path / "raw/chats.json", chats))]
+    prepare(tmp_path / "prepared", model=tiny("llava"), data=files, val_fraction=0.15)
+    return tmp_path / "prepared"
+
+
+def tables(hub, repo):
+    files = hub.repos["dataset", repo].files
+    return {name: pq.read_table(io.BytesIO(data)) for name, data in files.items() if name.endswith(".parquet")}
+
+
+def test_a_pushed_dataset_is_private_self_contained_and_trains_the_same(hub, client, repo, folder, tiny, tmp_path):
+    keys = {"model": tiny("llava"), "per_device_train_batch_size": 4, "num_train_epochs": 2, "max_new_tokens": 2}
+    local = train(tmp_path / "local", data=folder, **keys)
+    assert command(client, "push", folder, repo) is None
+    originals = sorted(path.read_bytes() for path in (tmp_path / "raw").glob("*.png"))
+    for gone in (folder, tmp_path / "raw"):
+        shutil.rmtree(gone)
+
+    pushed = hub.repos["dataset", repo]
+    rows = [row for table in tables(hub, repo).values() for row in table.to_pylist()]
+    assert pushed.private
+    assert sorted(file["bytes"] for row in rows for file in row["image_files"]) == originals
+    everything = b"".join(data for files in pushed.commits.values() for data in files.values()) + repr(rows).encode()
+    assert str(tmp_path.parent).encode() not in everything and WRITE_TOKEN.encode() not in everything
+    card = pushed.files["README.md"].decode()
+    assert "| `table` | 16 | 16 | 0 |" in card and "LlavaProcessor" in card and f"--data {repo}" in card
+    assert sum(client(load_dataset, repo).num_rows.values()) == 22
+
+    remote = client(train, tmp_path / "remote", data=repo, **keys)
+    assert_same_training(tmp_path / "remote", tmp_path / "local")
+    assert remote["eval_loss"] == pytest.approx(local["eval_loss"], rel=1e-5)
+    with pytest.raises(UserError, match="another image setting|another tokenizer"):
+        client(train, tmp_path / "other", data=repo, model=tiny("internvl"))
+
+
+def test_streaming_stores_no_training_image_and_sees_every_example(client, repo, folder, tiny, tmp_path):
+    command(client, "push", folder, repo)
+    # With every example in each step, their order does not matter.
+    keys = {"model": tiny("llava"), "per_device_train_batch_size": 32, "num_train_epochs": 2, "adam_epsilon": 1e-3}
+    before = set(_cached_images())
+    client(train, tmp_path / "streamed", data=repo, streaming=True, **keys)
+    held_out = {key for keys in load_prepared(folder)["validation"]["image_keys"] for key in keys}
+    assert {path.name for path in set(_cached_images()) - before} == held_out
+    train(tmp_path / "local", data=folder, **keys)
+    assert_same_training(tmp_path / "streamed", tmp_path / "local")
+
+
+def _cached_images():
+    return cache_dir("hub").glob("*/images/*")
+
+
+def test_images_can_be_left_out(hub, client, repo, folder, tmp_path):
+    assert command(client, "push", folder, repo, "--no_images") is None
+    assert not any(row["image_files"] for table in tables(hub, repo).values() for row in table.to_pylist())
+    with pytest.raises(UserError, match="without its images. Set image_root"):
+        client(load_prepared, repo)
+    (tmp_path / "raw").rename(tmp_path / "moved")
+    images = client(load_prepared, repo, str(tmp_path / "moved"))["train"]["images"]
+    assert {os.path.dirname(image) for row in images for image in row} == {str(tmp_path / "moved")}
+
+
+@pytest.mark.parametrize("name", ["{secret}", "../secret.png"])
+def test_a_dataset_cannot_name_a_local_file(hub, client, repo, folder, name, tmp_path):
+    name = name.format(secret=photo(tmp_path / "secret.png"))
+    command(client, "push", folder, repo)
+    pushed = hub.repos["dataset", repo]
+    files = pushed.files
+    for part, table in tables(hub, repo).items():
+        named = {"image_files": [{"bytes": None, "path": name}]}
+        rows = [row | named | {"images": [name] * len(row["images"])} for row in table.to_pylist()]
+        pq.write_table(pa.Table.from_pylist(rows, table.schema), file := io.BytesIO())
+        files[part] = file.getvalue()
+    pushed.commit(files)
+    with pytest.raises(UserError, match="did not finish"):
+        client(load_prepared, repo)
+    # Its author can, of course, make the manifest agree.
+    script = f"[f for f in __import__('huggingface_hub').dataset_info({repo!r}, files_metadata=True).siblings]"
+    parts = {file.rfilename: file.blob_id for file in client(eval, script, {}) if file.rfilename.endswith(".parquet")}
+    manifest = write(tmp_path / "manifest.json", read(folder / "prepared.json") | {"parts": parts})
+    pushed.commit(files | {"prepared.json": manifest.read_bytes()})
+    with pytest.raises(UserError, match="not inside an image_root"):
+        client(load_prepared, repo, str(tmp_path / "raw"))
+
+
+@pytest.mark.parametrize(
+    ("token", "message"), [("", "hf auth login"), (READ_TOKEN, "refused (403)")], ids=["none", "read"]
+)
+def test_a_missing_or_read_only_token(hub, client, repo, folder, token, message):
+    assert message in command(client, "push", folder, repo, token=token)
+    assert ("dataset", repo) not in hub.repos
+
+
+def test_a_public_repository_is_used_only_when_asked(hub, client, repo, folder):
+    assert command(client, "push", folder, repo, "--public") is None
+    assert not hub.repos["dataset", repo].private
+    assert "is public" in command(client, "push", folder, repo)
+
+
+@pytest.mark.parametrize("failing", [2, 3])
+def test_an_interrupted_push_is_refused_and_can_be_repeated(hub, client, repo, folder, failing):
+    commits = iter(range(1, 9))
+    hub.before = lambda method, path: 500 if "/commit/" in path and next(commits) == failing else None
+    assert "try again" in command(client, "push", folder, repo)
+    hub.before = None
+    with pytest.raises(UserError, match="did not finish"):
+        client(load_prepared, repo)
+    assert command(client, "push", folder, repo) is None
+    assert client(load_prepared, repo).num_rows == load_prepared(folder).num_rows
+
+
+def test_a_raw_hub_dataset_with_embedded_images_and_a_published_split(hub, client, repo, tiny, tmp_path):
+    records = [dialogue("<image>What?", "red", images=[photo(tmp_path / f"{n}.png", seed=n)]) for n in range(5)]
+    splits = {"train": records[:3], "validation": records[3:]}
+    data = DatasetDict(
+        {name: Dataset.from_list(rows).cast_column("images", List(Image())) for name, rows in splits.items()}
+    )
+    client(data.push_to_hub, repo)
+    assert (
+        command(client, "prepare", "--model", tiny("llava"), "--data", repo, "--output_dir", tmp_path / "out") is None
+    )
+    assert load_prepared(tmp_path / "out").num_rows == {"train": 3, "validation": 2}
+
+
+def test_a_model_is_pushed_privately_without_the_data_or_the_token(hub, client, repo, folder, tiny, tmp_path):
+    keys = {"model": tiny("llava"), "data": folder, "max_steps": 1, "hub_token": WRITE_TOKEN}
+    client(train, tmp_path / "run", push_to_hub=True, hub_model_id=repo, **keys)
+    pushed = hub.repos["model", repo]
+    assert pushed.private and not {"report.html", "config.yaml", "predictions.json"} & set(pushed.files)
+    assert pushed.files["adapter_model.safetensors"] == (tmp_path / "run/adapter_model.safetensors").read_bytes()
+    assert not any(WRITE_TOKEN.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir() if path.is_file())
+    assert command(client, "export", repo, tmp_path / "export") is None
+    assert weights(tmp_path / "export")
+
+
+def test_names_that_are_not_on_the_hub(client, tiny, folder, tmp_path):
+    assert "not found" in command(
+        client, "prepare", "--model", tiny("llava"), "--data", "no/data", "--output_dir", tmp_path / "o"
+    )
+    assert "does not load from the Hub" in command(client, "predict", "--model", "no/model", "--prompt", "Hi")

@@ -1,0 +1,76 @@
+"""One row an example, built by the model's own processor and run through the stock model. No code of ours is used."""
+
+import torch
+from PIL import Image
+
+
+def _messages(record):
+    """Markers become image parts."""
+    messages = []
+    for message in record["messages"]:
+        *before, text = message["content"].split("<image>")
+        parts = [{"type": "image"} for _ in before] + [{"type": "text", "text": text}]
+        messages.append({"role": message["role"], "content": parts})
+    return messages
+
+
+def _encode(processor, text, record):
+    images = [Image.open(path).convert("RGB") for path in record["images"]]
+    if hasattr(processor, "num_query_tokens"):  # BLIP's processors place the image themselves
+        inputs = processor(images=images or None, text=text.replace("<image>", ""), return_tensors="pt")
+        if "qformer_input_ids" in inputs:
+            question = processor.qformer_tokenizer(_messages(record)[0]["content"][-1]["text"], return_tensors="pt")
+            inputs.update(qformer_input_ids=question["input_ids"], qformer_attention_mask=question["attention_mask"])
+        return inputs
+    bos = processor.tokenizer.bos_token
+    special = not (bos and text.startswith(bos))
+    return processor(images=[images] if images else None, text=[text], add_special_tokens=special, return_tensors="pt")
+
+
+def row(processor, record, encoder_decoder=False):
+    """The stock model's arguments, with labels found by tokenizing each prefix again."""
+    messages, eos = _messages(record), processor.tokenizer.eos_token
+    if encoder_decoder:
+        inputs = _encode(
+            processor, processor.apply_chat_template(messages[:-1], add_generation_prompt=True).rstrip(), record
+        )
+        return {
+            **inputs,
+            "labels": processor.tokenizer(record["messages"][-1]["content"], return_tensors="pt")["input_ids"],
+        }
+    if processor.apply_chat_template(messages).endswith(" "):  # a template with no end token
+        for message in messages[1::2]:
+            message["content"][0]["text"] += eos
+    text = processor.apply_chat_template(messages)
+    inputs = _encode(processor, text, record)
+    labels = torch.full_like(inputs["input_ids"], -100)
+    for number in range(1, len(messages), 2):
+        prompt = processor.apply_chat_template(messages[:number], add_generation_prompt=True)
+        answer = record["messages"][number]["content"]
+        answered = text[: text.index(answer, len(prompt)) + len(answer)]
+        start, end = (_encode(processor, part, record)["input_ids"].shape[1] for part in (prompt, answered))
+        labels[0, start : end + 1] = inputs["input_ids"][0, start : end + 1]
+    return {**inputs, "labels": labels}
+
+
+def gradients(model):
+    found = {name: weight.grad for name, weight in model.named_parameters()}
+    model.zero_grad()
+    return {name: grad for name, grad in found.items() if grad is not None and grad.any()}
+
+
+def loss_and_gradients(model, processor, records):
+    """The mean over all labelled tokens."""
+    encoder_decoder = model.config.get_text_config().is_encoder_decoder
+    total, count = 0.0, 0
+    for record in records:
+        inputs = row(processor, record, encoder_decoder)
+        labels = inputs["labels"] if encoder_decoder else inputs.pop("labels")[:, 1:]
+        if not record["images"] and hasattr(model, "qformer"):  # its own forward insists on an image
+            logits = model.language_model(**{k: v for k, v in inputs.items() if "qformer" not in k}).logits
+        else:
+            logits = model(**inputs, use_cache=False).logits
+        total += torch.nn.functional.cross_entropy(logits[0, : labels.shape[1]], labels[0], reduction="sum")
+        count += int((labels != -100).sum())
+    (total / count).backward()
+    return float(total.detach() / count), gradients(model)

@@ -1,0 +1,102 @@
+import ast
+import sys
+
+import pytest
+from runs import ROOT, flags, photo, prepare, read, shell, write
+
+from vlm_hf.cli import main
+
+
+def test_help_and_a_typo_answer_without_torch_or_a_traceback():
+    script = "import sys; sys.modules['torch'] = None; from vlm_hf.cli import main; main(sys.argv[1:])"
+    assert "--examples_per_image" in shell(sys.executable, "-c", script, "train", "caption", "--help").stdout
+    typo = shell(sys.executable, "-c", script, "train", "caption", "--data", "a.csv", "--max_tile", "1", check=False)
+    assert (typo.returncode, typo.stderr) == (
+        1,
+        "error: Unknown key 'max_tile'. Did you mean 'max_tiles'? --help lists the keys.\n",
+    )
+
+
+def test_show_marks_what_is_learned_and_keeps_text_as_text(tiny, tmp_path, capsys):
+    table = [
+        {"image": str(photo(tmp_path / "a.png")), "caption": f"<script>alert({n})</script>\x1b[2J"} for n in range(5)
+    ]
+    prepare(tmp_path / "out", model=tiny("llava"), data=write(tmp_path / "table.json", table))
+    main(["show", str(tmp_path / "out"), "--html", str(tmp_path / "page.html")])
+    text, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
+    assert "<image>×16" in text and "⟦<script>alert(0)</script>\\x1b[2J</s>⟧" in text and "\x1b" not in text
+    assert "5 read, 5 kept" in text and "sharing saves" in text
+    assert "<script" not in page and "<mark>&lt;script&gt;alert(0)" in page and "data:image/jpeg" in page
+
+
+def test_predictions_are_written_and_read_in_cocos_format(tiny, sample, tmp_path):
+    data = sample / "captions_val.json"
+    main(["eval", *flags(model=tiny("llava"), data=data, output_dir=tmp_path / "model", max_new_tokens=6)])
+    predictions = read(tmp_path / "model/predictions.json")
+    assert sorted(entry["image_id"] for entry in predictions) == list(range(81, 101))
+    main(["eval", *flags(predictions=tmp_path / "model/predictions.json", data=data, output_dir=tmp_path / "file")])
+    direct = read(tmp_path / "model/all_results.json")
+    assert read(tmp_path / "file/all_results.json") == pytest.approx(
+        {key: direct[key] for key in direct.keys() - {"eval_loss"}}
+    )
+
+    perfect = write(tmp_path / "perfect.json", read(data)["annotations"][::5])
+    main(["eval", *flags(predictions=perfect, data=data, output_dir=tmp_path / "file")])
+    assert read(tmp_path / "file/all_results.json")["eval_rouge_l"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ([{"image_id": 1, "caption": "a"}], "id 1, is not in the data"),
+        ([{"image_id": 81, "caption": "a"}] * 2, "entry 2, id 81, is answered twice"),
+        ([{"image_id": 81}], "entry 1 has no text"),
+        ({}, "must be a JSON list"),
+    ],
+)
+def test_bad_predictions_are_refused(sample, entries, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        main(["eval", *flags(predictions=write(tmp_path / "p.json", entries), data=sample / "captions_val.json")])
+
+
+@pytest.mark.parametrize("name", ["llava", "smolvlm", "qwen25", "gemma3", "blip2", "unknown_family"])
+def test_batched_answers_equal_single_ones(tiny, sample, name, tmp_path):
+    for size in (1, 7):
+        keys = {"data": [sample / "llava_val.json", sample / "oasst.jsonl"], "max_examples": 4, "max_new_tokens": 6}
+        main(
+            [
+                "eval",
+                *flags(
+                    model=tiny(name),
+                    **keys,
+                    bf16=False,
+                    per_device_eval_batch_size=size,
+                    output_dir=tmp_path / str(size),
+                ),
+            ]
+        )
+    answers = read(tmp_path / "1/predictions.json")
+    assert len(answers) == 8 and any(entry["answer"] for entry in answers)
+    assert read(tmp_path / "7/predictions.json") == answers
+
+
+def test_sample_data_is_seeded_and_replaces_nothing(sample, tmp_path):
+    main(["sample-data", str(tmp_path)])
+    assert all((tmp_path / path.relative_to(sample)).read_bytes() == path.read_bytes() for path in sample.rglob("*.*"))
+    with pytest.raises(SystemExit, match="not empty"):
+        main(["sample-data", str(tmp_path)])
+
+
+LAYERS = ["errors record files config pages", "sources sample embedding_file", "settings console families", "modeling"]
+LAYERS += ["data", "evaluation", "training", "inference embed", "cli", "__main__"]
+
+
+def test_imports_go_one_way():
+    level = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+    for path in (ROOT / "vlm_hf").rglob("*.py"):
+        own = path.relative_to(ROOT / "vlm_hf").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("vlm_hf"):
+                other = [*node.module.split(".")[1:], node.names[0].name][0]
+                assert level[other] <= level[own], f"{path} imports {other}"
+                assert (own, other) != ("families", "sources")

@@ -1,0 +1,214 @@
+"""The contract that every model family meets."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import reference
+import torch
+from runs import SMOOTH, assert_same_training, dialogue, distance, photo, prepare, train, write
+from tiny import WHOLE
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
+
+from vlm_hf import DataCollatorForVis2Seq, load_prepared
+from vlm_hf.cli import main
+from vlm_hf.families import FAMILIES, family_of
+from vlm_hf.modeling.forward import FastForward
+
+ASSEMBLED = {"clip+phi": ("clip", "phi"), "siglip+chat": ("siglip", "chat"), "clip+gpt2": ("clip", "gpt2")}
+ASSEMBLED |= {"aimv2+chat": ("aimv2", "chat")}
+PLAIN_ROWS = {"convolutional", "unknown_family", "blip2_t5", "instructblip", "instructblip_t5"}
+SIZES = [(96, 40), (40, 90), (33, 33), (200, 150), (20, 14)]
+everyone = pytest.mark.parametrize("name", [*WHOLE, *ASSEMBLED])
+
+
+@pytest.fixture(scope="module")
+def case(tiny, tmp_path_factory):
+    """A model's folder, some records with all that a batch can mix, and those records prepared."""
+
+    @functools.cache
+    def of(name):
+        folder = tmp_path_factory.mktemp("case")
+        wide, tall, *others = [photo(folder / f"{seed}.png", size, seed) for seed, size in enumerate(SIZES)]
+        records = [
+            dialogue("<image>What is on the left?", "A red circle and a blue square.", images=[wide]),
+            dialogue("What colour is a lemon?", "yellow"),
+            dialogue("<image>What is on the left?", "A green triangle to the left of a red square.", images=[tall]),
+            dialogue("<image>What is on the left?", "A red square.", images=[wide]),
+            dialogue("<image>What shape is on the right?", "triangle", images=[wide]),
+            dialogue("<image>What is on the left?", "blue", images=[tall]),
+            *(dialogue("<image>What is on the right?", "circle", images=[image]) for image in others),
+        ]
+        if "t5" not in name:
+            records.append(
+                dialogue("<image>What is on the right?", "square", "Its colour?", "It is red.", images=[wide])
+            )
+        if "blip" not in name:
+            records += [
+                dialogue("<image><image>Which is red?", answer, images=[tall, wide]) for answer in ("left", "right")
+            ]
+        data = write(folder / "data.json", records)
+        model = folder / "model" if name in ASSEMBLED else tiny(name)
+        if name in ASSEMBLED:
+            vision, text = map(tiny, ASSEMBLED[name])
+            train(
+                model, vision_model=vision, text_model=text, visual_vocabulary=24, max_tiles=4, data=data, max_steps=1
+            )
+        processor, prepared = prepare(folder / "prepared", model=model, data=data)
+        examples = list(prepared.splits["train"])
+        return SimpleNamespace(
+            model=str(model), data=data, records=records, processor=processor, examples=examples, folder=folder
+        )
+
+    return of
+
+
+def load(case, attention="sdpa"):
+    blip = hasattr(case.processor, "num_query_tokens")  # their Q-Former has only eager attention
+    model = AutoModelForImageTextToText.from_pretrained(
+        case.model, attn_implementation=None if blip and attention == "sdpa" else attention
+    )
+    return model.eval()
+
+
+def fast_batch(case, model, examples, **options):
+    collator = DataCollatorForVis2Seq(case.processor, model, **options)
+    FastForward(model, collator.family)
+    collator.fast = bool(collator.family.model_types)
+    return collator(examples)
+
+
+def test_every_family_is_in_the_contract(case):
+    covered = {type(family_of(case(name).processor)) for name in WHOLE}
+    assert [family.__name__ for family in FAMILIES if family not in covered] == ["Embeddings"]  # test_embeddings.py
+
+
+@everyone
+def test_ids_and_labels_equal_the_processors_own(case, name):
+    case = case(name)
+    tokenizer = case.processor.tokenizer
+    for record, example in zip(case.records, case.examples, strict=True):
+        theirs = reference.row(case.processor, record, "t5" in name)
+        ours = DataCollatorForVis2Seq(case.processor)([example])
+        assert ours["input_ids"][0, : theirs["input_ids"].shape[1]].tolist() == theirs["input_ids"][0].tolist()
+        assert ours["labels"][0, : theirs["labels"].shape[1]].tolist() == theirs["labels"][0].tolist()
+        learned = [token for token in example["labels"] if token != -100]
+        answers = "".join(message["content"] for message in record["messages"][1::2])
+        assert tokenizer.decode(learned, skip_special_tokens=True).replace(" ", "") == answers.replace(" ", "")
+        assert tokenizer.added_tokens_decoder[learned[-1]].special
+
+
+@everyone
+@pytest.mark.parametrize(("attention", "share"), [("sdpa", True), ("eager", True), ("sdpa", False)])
+def test_fast_gradients_equal_the_stock_models_on_separate_rows(case, name, attention, share):
+    case = case(name)
+    model = load(case, attention)
+    loss, gradients = reference.loss_and_gradients(model, case.processor, case.records)
+    batch = fast_batch(case, model, case.examples, share_images=share)
+    assert (len(batch["input_ids"]) < len(case.examples)) == (share and name not in PLAIN_ROWS)
+    fast = model(**batch)["loss"]
+    fast.backward()
+    assert fast.item() == pytest.approx(loss, rel=1e-5)
+    ours = reference.gradients(model)
+    for side, other in ((ours, gradients), (gradients, ours)):  # a gradient of zero may be a rounding error on one side
+        side |= {key: torch.zeros_like(value) for key, value in other.items() if key not in side}
+    assert distance(ours, gradients) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "clip+phi", "qwen25"])
+@pytest.mark.parametrize("removed", ["attention_mask", "position_ids"])
+def test_the_loss_is_wrong_without_the_mask_or_the_positions(case, name, removed):
+    case = case(name)
+    model = load(case)
+    loss, _ = reference.loss_and_gradients(model, case.processor, case.records)
+    batch = fast_batch(case, model, case.examples) | {removed: None}
+    assert model(**batch)["loss"].item() != pytest.approx(loss, rel=1e-4)
+
+
+@everyone
+@pytest.mark.parametrize("share", [False, True])
+def test_a_stock_trainer_and_model_get_the_right_loss(case, name, share, tmp_path):
+    case = case(name)
+    model = load(case)
+    loss, _ = reference.loss_and_gradients(model, case.processor, case.records)
+    args = TrainingArguments(
+        tmp_path, len(case.records), max_steps=1, remove_unused_columns=False, use_cpu=True, save_strategy="no"
+    )
+    collator = DataCollatorForVis2Seq(case.processor, model=model if share else None)
+    data = load_prepared(case.folder / "prepared")
+    assert Trainer(
+        model, args, train_dataset=data["train"], data_collator=collator
+    ).train().training_loss == pytest.approx(loss, rel=1e-4)
+
+
+@everyone
+def test_changing_the_image_changes_the_loss(case, name, tmp_path):
+    case = case(name)
+    found = []
+    for images in (case.examples[0]["images"], [str(photo(tmp_path / "other.png", SIZES[0], seed=9))]):
+        model = load(case)
+        found.append(model(**fast_batch(case, model, [case.examples[0] | {"images": images}]))["loss"].item())
+    assert abs(found[0] - found[1]) > 1e-5
+
+
+@everyone
+def test_batch_4_equals_batch_1_with_accumulation_4(case, name, tmp_path):
+    case = case(name)
+    keys = {"model": case.model, "data": case.data, "tune": "projector,lora,vision", "max_steps": 3, **SMOOTH}
+    train(tmp_path / "whole", per_device_train_batch_size=4, **keys)
+    train(tmp_path / "parts", per_device_train_batch_size=1, gradient_accumulation_steps=4, **keys)
+    assert_same_training(tmp_path / "whole", tmp_path / "parts")
+
+
+@everyone
+def test_overfit_save_reload_and_generate(case, name, tmp_path, capsys):
+    case = case(name)
+    records = [case.records[number] for number in (1, 4, 5)]
+    data = write(tmp_path / "data.json", records)
+    keys = {"tune": "projector,language", "max_steps": 100 if "t5" in name else 50, "learning_rate": 0.02}
+    train(tmp_path / "run", model=case.model, data=data, **keys)
+    main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
+    capsys.readouterr()
+    # Prompts of unequal length in one batch, then one alone.
+    main(["eval", "--model", str(tmp_path / "export"), "--data", str(data), "--bf16", "false"])
+    assert capsys.readouterr().out.split("exact_match")[1].split()[0] == "1.000"
+    main(
+        [
+            "predict",
+            "--model",
+            str(tmp_path / "run"),
+            records[1]["images"][0],
+            "--prompt",
+            "What shape is on the right?",
+        ]
+    )
+    assert capsys.readouterr().out == "triangle\n"
+    assert type(AutoProcessor.from_pretrained(tmp_path / "export")) is type(case.processor)
+
+
+def test_the_qformer_sees_the_first_question_only_and_within_its_limit(case):
+    case = case("instructblip")
+    collator, tokenizer = DataCollatorForVis2Seq(case.processor), case.processor.qformer_tokenizer
+    asked = collator([case.examples[-1]])["qformer_input_ids"][0]
+    assert tokenizer.decode(asked, skip_special_tokens=True).replace(" ?", "?") == "what is on the right?"
+    assert collator([case.examples[0] | {"question": "what " * 900}])["qformer_input_ids"].shape == (1, 512)
+    assert "qformer_input_ids" not in DataCollatorForVis2Seq(case.processor, use_qformer=False)(case.examples)
+
+
+@pytest.mark.parametrize(
+    ("name", "limits", "tiles"),
+    [
+        ("ovis", {"max_tiles": 2, "max_tiles_of_several": 1}, (3, 2)),
+        ("internvl", {"max_tiles": 1}, (1, 2)),
+        ("smolvlm", {"max_tiles": 1}, (1, 2)),
+    ],
+)
+def test_tile_limits_hold_and_are_saved(case, name, limits, tiles, tmp_path):
+    case = case(name)
+    _, data = prepare(tmp_path, model=case.model, data=case.data, **limits)
+    collator = DataCollatorForVis2Seq(AutoProcessor.from_pretrained(tmp_path))
+    for number, expected in zip((0, -1), tiles, strict=True):
+        batch = collator([data.splits["train"][number]])
+        assert np.prod(batch["pixel_values"].shape[:-3]) == expected
+        assert (batch["input_ids"] == collator.family.slot_id).sum() == 4 * expected

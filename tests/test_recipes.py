@@ -1,0 +1,91 @@
+"""Every shipped YAML runs for a step, with tiny models and the sample put in."""
+
+import math
+
+import pytest
+import torch
+import yaml
+from runs import QUICK, ROOT, flags, read, shell, train, write
+
+from vlm_hf.settings import read_yaml
+
+CONFIGS = ROOT / "recipes/configs"
+MODELS = {
+    "openai/clip-vit-base-patch32": "clip",
+    "openai/clip-vit-large-patch14-336": "clip",
+    "apple/aimv2-large-patch14-448": "aimv2",
+    "microsoft/phi-2": "phi",
+    "lmsys/vicuna-7b-v1.5": "chat",
+    "Qwen/Qwen2.5-1.5B-Instruct": "chat",
+    "Salesforce/instructblip-flan-t5-xl": "instructblip_t5",
+}
+FILES = {
+    "data/coco_train.pkl": "table.pkl",
+    "data/coco_val.pkl": "captions_val.json",
+    "data/llava_instruct_150k.json": "llava_train.json",
+    "data/llava_v1_5_mix665k.json": "llava_train.json",
+    "data/LLaVA-Pretrain/blip_laion_cc_sbu_558k.json": "llava_train.json",
+    "OpenAssistant/oasst1": "oasst.jsonl",
+}
+CHAINS = [
+    ["phi2_phase1", "phi2_phase2"],
+    ["llava15_stage1", "llava15_stage2"],
+    ["ovis_stage1", "ovis_stage2", "ovis_stage3"],
+    ["phi2_embeddings"],
+    ["instructblip"],
+]
+
+
+def test_every_yaml_is_run_here():
+    shipped = {path.stem for path in CONFIGS.iterdir() if not path.stem.startswith(("defaults", "sample_"))}
+    assert shipped == {name for chain in CHAINS for name in chain}
+
+
+@pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain[0])
+def test_shipped_yamls(chain, tiny, sample, tmp_path):
+    torch.save({f"images/{path.name}": torch.randn(1, 8) for path in sample.glob("images/*")}, tmp_path / "clip.pth")
+    entries = {
+        "coyo": ("table.parquet", "caption"),
+        "descriptions": ("llava_train.json", ""),
+        "instructions": ("llava_val.json", ""),
+    }
+    listing = {
+        name: {"meta_file": str(sample / file), "image_dir": str(sample), "data_format": kind}
+        for name, (file, kind) in entries.items()
+    }
+    local = {name: sample / file for name, file in FILES.items()} | {
+        f"outputs/{name}": tmp_path / name for name in chain
+    }
+    local |= {
+        "data/clip_embeddings.pth": tmp_path / "clip.pth",
+        "data/dataset_info.json": write(tmp_path / "info.json", listing),
+    }
+
+    def put_in(value):
+        if isinstance(value, dict):
+            return {key: str(sample) if key == "image_root" else put_in(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(put_in, value))
+        return tiny(MODELS[value]) if value in MODELS else str(local.get(value, value))
+
+    for name in chain:
+        (tmp_path / "run.yaml").write_text(yaml.safe_dump(settings := put_in(read_yaml(name))))
+        recipe = "caption" if "recipes/caption.py" in (CONFIGS / f"{name}.yaml").read_text() else "instruct"
+        keys = {
+            "max_steps": 1,
+            "max_examples": 12,
+            "max_eval_examples": 1,
+            "visual_vocabulary": 24,
+            "max_new_tokens": 2,
+        }
+        if "deepspeed" in settings:
+            shell("vlm-hf", "train", recipe, tmp_path / "run.yaml", *flags(**QUICK | keys))
+        else:
+            train(tmp_path / name, tmp_path / "run.yaml", recipe=recipe, **keys)
+        assert 0 < read(tmp_path / name / "all_results.json")["train_loss"] < math.inf
+
+
+@pytest.mark.parametrize(("recipe", "metric"), [("caption", "cider"), ("instruct", "exact_match")])
+def test_with_no_data_a_recipe_runs_on_the_sample(tiny, recipe, metric, tmp_path):
+    results = train(tmp_path, recipe=recipe, model=tiny("llava"), max_steps=2, val_fraction=0.1, max_new_tokens=2)
+    assert f"eval_{metric}" in results and results["train_examples"] > 300

@@ -1,0 +1,93 @@
+import dataclasses
+
+import pytest
+from transformers import TrainingArguments
+
+from vlm_hf.errors import UserError
+from vlm_hf.settings import parse_config, training_keys
+from vlm_hf.training import training_arguments
+
+YAML = """data: table.csv
+learning_rate: 1e-4
+save_strategy: no
+tune: [lora, projector]
+gradient_checkpointing: yes
+lr_scheduler_type: cosine_with_min_lr
+lr_scheduler_kwargs: {min_lr: 1e-6}
+prompt: 007
+"""
+
+
+def parsed(tmp_path, content, *words):
+    (tmp_path / "run.yaml").write_bytes(content)
+    return parse_config("caption", [str(tmp_path / "run.yaml"), *words])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        YAML.encode(),
+        YAML.replace("\n", "\r\n").encode("utf-8-sig"),
+        YAML.encode("utf-16"),
+        f"---\n\n{YAML.replace('data', 'Data')}".encode(),
+    ],
+)
+def test_yaml_values_get_the_type_of_their_key(content, tmp_path):
+    config = parsed(tmp_path, content)
+    args = training_arguments(config)
+    assert (args.learning_rate, args.save_strategy, args.gradient_checkpointing) == (1e-4, "no", True)
+    assert (args.lr_scheduler_kwargs, config.tune, config.prompt) == ({"min_lr": 1e-6}, ["lora", "projector"], "007")
+
+
+def test_flags_win(tmp_path):
+    config = parsed(
+        tmp_path,
+        YAML.encode(),
+        "--learning-rate=0.5",
+        "--tune",
+        "vision",
+        "language",
+        "--overwrite",
+        "--prompt",
+        "null",
+    )
+    assert (training_arguments(config).learning_rate, config.tune, config.overwrite, config.prompt) == (
+        0.5,
+        ["vision", "language"],
+        True,
+        None,
+    )
+
+
+def test_the_samples_settings_do_not_reach_other_data():
+    assert parse_config("caption", []).max_tiles == 1
+    own = parse_config("caption", ["--data", "table.csv"])
+    assert (own.max_tiles, own.eval_data, own.training["learning_rate"]) == (None, None, "2e-4")
+
+
+def test_the_keys_read_from_the_source_are_the_dataclasss():
+    assert set(training_keys()) == {field.name for field in dataclasses.fields(TrainingArguments)}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("learnig_rate: 1", "Unknown key 'learnig_rate'. Did you mean 'learning_rate'"),
+        ("learning_rate: 0,001", 'learning_rate: .*number.*"0,001"'),
+        ("max_tiles: 0", "max_tiles: .*greater than or equal to 1"),
+        ("tune: everything", "tune: .*'projector', 'lora'"),
+        ("tune: lora, language", "Keep one"),
+        ("seed: 1\nseed: 2", "'seed' is set twice"),
+        ("a:\n\tb: 1", "indent with spaces"),
+        ('image_root: "C:\\Users\\x"', "single quotes"),
+        ("a: &a [*a]", "aliases"),
+        ("- a", "key: value"),
+        ("text_model: gpt2", "either vision_model or image_embeddings"),
+        ("deepspeed: zero4", "zero1, zero2, zero3"),
+        ("auto_find_batch_size: true", "cannot be changed"),
+        ("eval_strategy: sometimes", "do not work"),
+    ],
+)
+def test_mistakes_are_named(content, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        training_arguments(parsed(tmp_path, content.encode(), "--data", "table.csv"))

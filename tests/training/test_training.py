@@ -1,0 +1,281 @@
+import shutil
+import signal
+import sys
+
+import pytest
+import reference
+import torch
+import yaml
+from peft import PeftModel
+from runs import (
+    QUICK,
+    SMOOTH,
+    assert_same_training,
+    dialogue,
+    distance,
+    flags,
+    losses,
+    prepare,
+    read,
+    shell,
+    train,
+    weights,
+    write,
+)
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from vlm_hf import DataCollatorForVis2Seq
+from vlm_hf.cli import main
+from vlm_hf.data import collator
+from vlm_hf.errors import UserError
+from vlm_hf.families.llava import Llava
+from vlm_hf.modeling.checkpoints import load_weights
+from vlm_hf.modeling.forward import FastForward
+from vlm_hf.training.callbacks import Progress
+
+
+@pytest.fixture
+def small(tiny, sample):
+    """Six pictures with five captions each, three steps an epoch."""
+    keys = {"recipe": "caption", "data": sample / "captions_train.json", "max_examples": 30, "model": tiny("llava")}
+    return keys | {"per_device_train_batch_size": 10, "num_train_epochs": 2}
+
+
+def assembled(tiny, text="chat"):
+    return {"model": None, "vision_model": tiny("siglip"), "text_model": tiny(text)}
+
+
+@pytest.mark.parametrize("kind", ["pretrained", "assembled"])
+def test_fast_paths_and_attention_backends_end_in_the_same_weights(tiny, small, kind, tmp_path):
+    keys = (
+        small | SMOOTH | ({"model": tiny("smolvlm"), "max_examples": 15} if kind == "pretrained" else assembled(tiny))
+    )
+    train(tmp_path / "slow", share_images=False, cache_features=False, **keys)
+    for attention in ("sdpa", "eager"):
+        train(tmp_path / attention, attn_implementation=attention, **keys)
+        assert_same_training(tmp_path / attention, tmp_path / "slow")
+
+
+@pytest.mark.parametrize(
+    ("keys", "passes"),
+    [
+        ({}, 6),
+        ({"tune": "projector"}, 6),
+        ({"tune": "vision"}, 12),
+        ({"cache_features": False}, 12),
+        ({"cache_features": False, "share_images": False}, 60),
+    ],
+)
+def test_how_often_the_tower_sees_a_picture(small, keys, passes, tmp_path, monkeypatch):
+    seen, see = [], Llava.see
+    monkeypatch.setattr(
+        Llava, "see", lambda self, model, pixels, tokens: seen.extend(tokens) or see(self, model, pixels, tokens)
+    )
+    train(tmp_path / "run", **small | keys)
+    assert len(seen) == passes
+    assert not (tmp_path / "run/_features").exists()
+
+
+def test_loader_workers_change_nothing(small, tmp_path):
+    for workers in (0, 2):
+        train(tmp_path / str(workers), dataloader_num_workers=workers, **small)
+    assert_same_training(tmp_path / "2", tmp_path / "0")
+
+
+def test_no_rows_loss_depends_on_its_neighbours(tiny, sample):
+    processor, data = prepare(
+        model=tiny("llava"), data=[str(sample / "llava_val.json"), str(sample / "oasst.jsonl")], max_examples=3
+    )
+    model = AutoModelForImageTextToText.from_pretrained(tiny("llava"))
+    collate = DataCollatorForVis2Seq(processor, model)
+    FastForward(model, collate.family)
+    collate.fast, examples = True, list(data.splits["train"])
+
+    def loss(rows):
+        return model(**collate(rows), num_items_in_batch=1)["loss"].item()
+
+    alone = sum(loss([example]) for example in examples)
+    assert [loss(examples), loss(examples[::-1])] == pytest.approx([alone] * 2, rel=1e-5)
+
+
+def test_the_results_report_and_config_of_a_run(small, tmp_path):
+    rows = [
+        row | {"caption": f"<script>alert(1)</script> {row['caption']}"}
+        for row in read(small["data"].with_name("table.json"))
+    ]
+    keys = {"data": write(tmp_path / "table.json", rows), "image_root": small["data"].parent}
+    results = train(tmp_path / "run", **small | keys | {"val_fraction": 0.3, "eval_on_start": True})
+    metrics = {f"{when}_{name}" for when in ("baseline", "eval") for name in ("loss", "cider", "bleu4", "rouge_l")}
+    assert metrics < results.keys() and results["eval_loss"] < results["baseline_loss"]
+    assert (results["train_examples"], results["train_examples_seen"]) == (20, 40)
+    page = (tmp_path / "run/report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page
+    assert page.count("data:image/jpeg") == len(read(tmp_path / "run/predictions.json")) == 2
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["tune"] == ["lora"]
+    train(tmp_path / "again", tmp_path / "run/config.yaml", recipe="caption", val_fraction=0.3)
+    assert_same_training(tmp_path / "again", tmp_path / "run")
+
+
+def test_each_part_learns_at_its_own_rate_and_the_rest_stays(tiny, small, tmp_path):
+    rates = {"projector_learning_rate": 1e-2, "vision_learning_rate": 1e-3, "language_learning_rate": 1e-4}
+    train(
+        tmp_path / "run",
+        **small | rates,
+        tune="projector,vision,language",
+        vision_layers=1,
+        max_steps=1,
+        adam_epsilon=1e-12,
+    )
+    before, after = (load_weights(name, torch.float32).state_dict() for name in (tiny("llava"), str(tmp_path / "run")))
+
+    def moved(word):  # Adam's first step is the learning rate
+        return max(float((after[name] - before[name]).abs().max()) for name in before if word in name)
+
+    assert [moved(word) for word in ("projector", "encoder.layers.1.", "language_model")] == pytest.approx(
+        list(rates.values()), rel=0.01
+    )
+    assert moved("encoder.layers.0.") == moved("encoder.layers.2.") == 0  # LLaVA reads the layer before the last
+
+
+@pytest.mark.parametrize("tune", ["lora", "projector"])
+def test_in_bf16_the_weights_that_learn_stay_fp32(small, tune, tmp_path):
+    train(tmp_path / "run", **small, bf16=True, tune=tune)
+    kinds = {(tune in name, value.dtype) for name, value in weights(tmp_path / "run").items()}
+    assert (True, torch.float32) in kinds <= {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_gradient_checkpointing_changes_nothing_and_the_adapters_learn(small, tmp_path):
+    for checkpointing in (False, True):
+        train(tmp_path / str(checkpointing), **small, gradient_checkpointing=checkpointing)
+    assert_same_training(tmp_path / "True", tmp_path / "False")
+    assert all(value.any() for name, value in weights(tmp_path / "True").items() if "lora_B" in name)
+
+
+def test_qlora(small, tmp_path, capsys):
+    pytest.importorskip("bitsandbytes")
+    train(tmp_path / "run", **small | {"num_train_epochs": 4}, load_in_4bit=True, tune="lora,projector")
+    assert losses(tmp_path / "run")[-1] < 0.8 * losses(tmp_path / "run")[0]
+    main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
+    assert {value.dtype for value in weights(tmp_path / "export").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("text", ["chat", "phi"])
+def test_two_phases_reload_with_the_same_logits_before_and_after_merging(tiny, small, text, tmp_path):
+    """`chat` has tied embeddings."""
+    train(tmp_path / "one", **small | assembled(tiny, text), prompt="Well?")
+    held_out = small["data"].with_name("llava_val.json")
+    keys = {"model": tmp_path / "one", "tune": "lora,projector", "eval_data": held_out, "max_eval_examples": 1}
+    results = train(tmp_path / "two", **small | keys, save_strategy="epoch")
+    shutil.rmtree(tmp_path / "one")
+    run = (tmp_path / "two").rename(tmp_path / "moved")
+    assert read(run / "vlm_hf.json")["prompt"] == "Well?"
+    main(
+        [
+            "eval",
+            *flags(
+                model=run / "checkpoint-6", data=held_out, max_eval_examples=1, bf16=False, output_dir=tmp_path / "eval"
+            ),
+        ]
+    )
+    assert read(tmp_path / "eval/all_results.json")["eval_loss"] == pytest.approx(results["eval_loss"], rel=1e-5)
+
+    main(["export", str(run), str(tmp_path / "export")])
+    record = dialogue("<image>What?", "red", images=[held_out.with_name("images") / "scene_1.png"])
+    inputs = reference.row(AutoProcessor.from_pretrained(tmp_path / "export"), record)
+    torch.save(inputs, tmp_path / "inputs.pt")
+    script = "import sys, torch, transformers; model = transformers.AutoModelForImageTextToText.from_pretrained(sys.argv[1]);"
+    script += (
+        "torch.save(model(**torch.load(sys.argv[2])).logits.detach(), sys.argv[2]); assert 'vlm_hf' not in sys.modules"
+    )
+    shell(sys.executable, "-c", script, tmp_path / "export", tmp_path / "inputs.pt")
+    base = AutoModelForImageTextToText.from_pretrained(run / "base")
+    untrained = base(**inputs).logits
+    unmerged = PeftModel.from_pretrained(base, run)(**inputs).logits
+    torch.testing.assert_close(torch.load(tmp_path / "inputs.pt"), unmerged, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(unmerged, untrained, atol=0.1)
+
+
+KILLED = """
+import os, signal, sys, runpy, transformers
+from vlm_hf.training.callbacks import Progress
+def die(*_, **__): os.kill(os.getpid(), signal.SIGKILL)
+if sys.argv.pop(1) == "mid-run":
+    Progress.on_step_end = lambda self, args, state, control, **_: state.global_step == 5 and die()
+else:
+    save = transformers.TrainerState.save_to_json
+    transformers.TrainerState.save_to_json = lambda self, path: (open(path, "w").write("{"), die()) if self.global_step == 6 else save(self, path)
+from vlm_hf.cli import main
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(("when", "tune"), [("mid-run", "lora,projector"), ("mid-save", "projector,language")])
+def test_a_killed_run_resumes_to_the_same_weights(small, when, tune, tmp_path, monkeypatch):
+    keys = small | {"tune": tune, "save_strategy": "steps", "save_steps": 2, "cache_features": False}
+    train(tmp_path / "unbroken", **keys)
+    words = flags(
+        **{key: value for key, value in (QUICK | keys).items() if key != "recipe"}, output_dir=tmp_path / "run"
+    )
+    assert (
+        shell(sys.executable, "-c", KILLED, when, "train", "caption", *words, check=False).returncode == -signal.SIGKILL
+    )
+    with pytest.raises(UserError, match=r"unfinished run with other settings \(learning_rate\)"):
+        train(tmp_path / "run", **keys, learning_rate=1)
+    with pytest.raises(UserError, match="on other data"):
+        train(tmp_path / "run", **keys | {"data": small["data"].with_name("captions_val.json")})
+    opened, open_image = [], collator.open_image
+    monkeypatch.setattr(collator, "open_image", lambda path: opened.append(path) or open_image(path))
+    train(tmp_path / "run", **keys)
+    assert len(opened) == 4  # two steps of two pictures; the skipped step is not decoded
+    assert losses(tmp_path / "run") == losses(tmp_path / "unbroken")
+    assert distance(weights(tmp_path / "run"), weights(tmp_path / "unbroken")) == 0
+
+
+def test_ctrl_c_saves_a_checkpoint_and_the_baseline_survives(small, tmp_path, monkeypatch):
+    keys = small | {"eval_on_start": True, "val_fraction": 0.1}
+    unbroken = train(tmp_path / "unbroken", **keys)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            Progress, "on_step_begin", lambda self, args, state, control, **_: signal.raise_signal(signal.SIGINT)
+        )
+        train(tmp_path / "run", **keys)
+    assert (tmp_path / "run/checkpoint-1").is_dir()
+    assert train(tmp_path / "run", **keys)["baseline_loss"] == unbroken["baseline_loss"]
+    assert_same_training(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_folder_is_never_silently_overwritten(small, tmp_path):
+    run = tmp_path / "run"
+    train(run, **small)
+    (run / "notes.txt").write_text("mine")
+    before = weights(run)
+    with pytest.raises(SystemExit) as left_alone:
+        train(run, **small)
+    assert left_alone.value.code == 0
+    for keys, message in [
+        ({"lora_r": 2}, r"finished run with other settings \(lora_r\)"),
+        ({"overwrite": True, "data": "no.json"}, "no such file"),
+        ({"overwrite": True, "model": run}, "lies in output_dir"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(run, **small | keys)
+    assert distance(weights(run), before) == 0
+    train(run, **small, tune="projector", overwrite=True)
+    assert not (run / "adapter_config.json").exists() and (run / "notes.txt").exists()
+    with pytest.raises(UserError, match="not from a run"):
+        train(shutil.copytree(small["model"], tmp_path / "theirs"), **small, overwrite=True)
+
+
+def test_the_best_checkpoint_is_the_one_that_is_saved_and_reported(small, tmp_path):
+    keys = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "val_fraction": 0.1}
+    keys |= {
+        "load_best_model_at_end": True,
+        "greater_is_better": True,
+        "prediction_loss_only": True,
+        "tune": "language",
+    }
+    results = train(tmp_path / "run", **small | keys, eval_on_start=True)
+    state = read(tmp_path / "run/trainer_state.json")
+    assert state["best_global_step"] < state["global_step"] and results["eval_loss"] == pytest.approx(
+        state["best_metric"]
+    )

@@ -1,0 +1,66 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images at their own resolution, with positions in time, height and width."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from vlm_hf.families.base import Family, Size
+
+TILE_TOKENS = 256  # these models have no tiles, so `max_tiles` counts in this many tokens
+
+
+class QwenVL(Family):
+    processors: tuple[str, ...] = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor")
+    model_types: tuple[str, ...] = ("qwen2_vl", "qwen2_5_vl")
+    projector_in_tower = ("merger",)
+    generates_from_embeddings = False
+
+    @property
+    def _token_edge(self) -> int:
+        return self.processor.image_processor.patch_size * self.processor.image_processor.merge_size
+
+    def limit_tiles(self, max_tiles: int) -> None:
+        resizer, pixels = self.processor.image_processor, max_tiles * TILE_TOKENS * self._token_edge**2
+        resizer.size = {edge: min(resizer.size[edge], pixels) for edge in ("shortest_edge", "longest_edge")}
+
+    def _grid(self, size: Sequence[int]) -> tuple[int, int]:
+        """Rows and columns of tokens."""
+        bounds, edge = self.processor.image_processor.size, self._token_edge
+        height, width = smart_resize(size[1], size[0], edge, bounds["shortest_edge"], bounds["longest_edge"])
+        return height // edge, width // edge
+
+    def expand(self, size: Size, several: bool) -> str:
+        rows, columns = self._grid(size)
+        return self.slot * (rows * columns)
+
+    def positions(self, ids: np.ndarray, sizes: Sequence[Sequence[int]]) -> np.ndarray:
+        """[3, tokens]. Text counts on all axes; an image spreads over two, and text resumes after its longer side."""
+        positions = np.tile(np.arange(len(ids)), (3, 1))
+        slots = np.flatnonzero(ids == self.slot_id)
+        for rows, columns in map(self._grid, sizes):
+            start, end, slots = slots[0], slots[0] + rows * columns, slots[rows * columns :]
+            positions[:, start:end] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
+            positions[:, end:] -= rows * columns - max(rows, columns)
+        return positions
+
+
+class Qwen3VL(QwenVL):
+    """Its tower also feeds the first layers of the language model. Those features ride along the width axis."""
+
+    processors = ("Qwen3VLProcessor",)
+    model_types = ("qwen3_vl",)
+
+    def see(self, model: PreTrainedModel, pixels: dict[str, torch.Tensor], tokens: list[int]) -> list[torch.Tensor]:
+        seen = self.tower(model)(pixels["pixel_values"], grid_thw=pixels["image_grid_thw"], return_dict=True)
+        return list(torch.cat([seen.pooler_output, *seen.deepstack_features], dim=-1).split(tokens))
+
+    def language_inputs(self, model: PreTrainedModel, ids: torch.Tensor, images: torch.Tensor | None) -> dict[str, Any]:
+        if images is None:
+            return super().language_inputs(model, ids, None)
+        embeds, *deep = images.split(model.config.text_config.hidden_size, dim=-1)
+        extras = {"visual_pos_masks": ids == self.slot_id, "deepstack_visual_embeds": deep}
+        return super().language_inputs(model, ids, embeds) | extras
