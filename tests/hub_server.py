@@ -250,6 +250,8 @@ class _Handler(BaseHTTPRequestHandler):
     def info(self, repo: Repo, revision: str = "main") -> Reply:
         sha = repo.resolve(revision)
         siblings = [{"rfilename": path} for path in sorted(repo.commits[sha])]
+        if "blobs=true" in urlsplit(self.path).query.lower():
+            siblings = [file | {"blobId": repo.entries(sha)[file["rfilename"]]["oid"]} for file in siblings]
         return _json({"id": repo.id, "sha": sha, "private": repo.private, "tags": [], "siblings": siblings})
 
     def tree(self, repo: Repo, revision: str, path: str = "") -> Reply:

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from vlm_hf.data.loading import load_data
+from vlm_hf.modeling.checkpoints import load_weights
 from vlm_hf.settings import make_config, parse_config
 
 ROOT = Path(__file__).parents[1]
@@ -80,6 +81,13 @@ def dialogue(*texts, images=(), **others):
 
 
 def weights(run):
+    """The adapters of a run that has some, and otherwise the whole model as transformers loads it."""
+    if (Path(run) / "config.json").exists():
+        return load_weights(str(run), torch.float32).state_dict()
+    return saved_weights(run)
+
+
+def saved_weights(run):
     return {name: value for file in Path(run).glob("*.safetensors") for name, value in load_file(file).items()}
 
 

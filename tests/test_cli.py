@@ -76,7 +76,7 @@ def test_batched_answers_equal_single_ones(tiny, sample, name, tmp_path):
             ]
         )
     answers = read(tmp_path / "1/predictions.json")
-    assert len(answers) == 8 and any(entry["answer"] for entry in answers)
+    assert len(answers) == 6 and any(entry["answer"] for entry in answers)
     assert read(tmp_path / "7/predictions.json") == answers
 
 

@@ -21,16 +21,11 @@ def test_training_on_embeddings_equals_training_on_pictures(tiny, sample, tower,
     main(["embed", "--vision_model", tiny(tower), "--bf16", "false", str(sample), str(file)])
     assert {tuple(value.shape) for value in load_file(file).values()} == {(16, 16)}
     data = [sample / "llava_val.json", sample / "oasst.jsonl"]
-    keys = {
-        "text_model": tiny("phi"),
-        "data": data,
-        "max_examples": 8,
-        "tune": "projector,lora",
-        "num_train_epochs": 2,
-        **SMOOTH,
-    }
+    keys = {"data": data, "max_examples": 8, "per_device_train_batch_size": 12, "learning_rate": 1e-3, **SMOOTH}
+    train(tmp_path / "start", image_embeddings=file, text_model=tiny("phi"), **keys)
+    keys |= {"model": tmp_path / "start", "tune": "projector,lora", "num_train_epochs": 3}
     train(tmp_path / "embeddings", image_embeddings=file, **keys)
-    train(tmp_path / "pictures", vision_model=tiny(tower), **keys)
+    train(tmp_path / "pictures", **keys)  # through the tower that the file names
     assert_same_training(tmp_path / "embeddings", tmp_path / "pictures")
 
     main(["export", str(tmp_path / "embeddings"), str(tmp_path / "export")])

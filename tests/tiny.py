@@ -188,9 +188,12 @@ def gemma3():
     processor = tf.Gemma3Processor(tf.Gemma3ImageProcessor(size=TILE), tokenizer, template, image_seq_length=4)
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12, "head_dim": 16}
     config = tf.Gemma3Config(
-        text_config=tf.Gemma3TextConfig(**LLAMA, **words(tokenizer), **layers, query_pre_attn_scalar=16),
+        text_config=tf.Gemma3TextConfig(
+            **LLAMA, **words(tokenizer), **layers, query_pre_attn_scalar=16, tie_word_embeddings=False
+        ),
         vision_config=tf.SiglipVisionConfig(**VISION, vision_use_head=False),
         mm_tokens_per_image=4,
+        tie_word_embeddings=False,
         **{f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")},
     )
     model = tf.Gemma3ForConditionalGeneration(config)

@@ -3,7 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Task = Literal["caption", "dialogue"]
+# For every task but a dialogue, a reader gives one turn of facts, and the pipeline words the question:
+#   caption           prompt: empty       answer: the caption
+#   region            prompt: empty       answer: what the one box shows, or the caption of several boxes
+#   segment           prompt: a phrase    answer: empty, with one mask
+#   grounded_caption  prompt: empty       answer: the caption, with a mask for each of some phrases in it
+Task = Literal["caption", "dialogue", "region", "segment", "grounded_caption"]
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2, in pixels of `Record.size`
+Rle = dict[str, Any]  # COCO's compressed run lengths: {"size": [height, width], "counts": str}
+
+
+@dataclass(slots=True)
+class Mask:
+    rle: Rle
+    span: tuple[int, int] = (0, 0)  # its phrase in a grounded caption; spans ascend and do not overlap
+    ignore: Rle | None = None  # pixels that stay out of the loss and the metrics
 
 
 @dataclass(slots=True)
@@ -14,6 +28,8 @@ class Turn:
     answer: str
     images_at: tuple[int, ...] = ()  # offsets into `prompt` at which the record's next images stand
     learn: bool = True  # False: the answer is only context
+    boxes: tuple[Box, ...] = ()  # that the prompt points at
+    masks: tuple[Mask, ...] = ()  # that the answer produces
 
 
 @dataclass(slots=True)
@@ -23,7 +39,7 @@ class Thread:
     id: str
     turns: list[Turn]
     system: str = ""
-    task: Task = "dialogue"  # a caption has one turn with an empty prompt; the run's `prompt` is put to it
+    task: Task = "dialogue"
     bare: bool = False  # prompt and answer follow each other with no chat template around them
     trimmed: bool = False  # the reader left out broken messages and kept the good turns
 
@@ -37,6 +53,7 @@ class Record:
     threads: list[Thread]
     # Records with a common name stay on one side of the validation split, as do records with a common picture.
     kin: list[str] = field(default_factory=list)
+    size: tuple[int, int] | None = None  # the width and height that its annotations declare for the image
 
 
 @dataclass(slots=True)

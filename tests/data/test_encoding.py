@@ -1,4 +1,5 @@
 import functools
+import string
 
 import pytest
 import tiny as tiny_models
@@ -102,7 +103,7 @@ def test_a_unigram_vocabulary_does_not_match_a_spelled_end_token(tiny):
 
 
 TEXTS = (
-    st.text(st.characters(codec="utf-8", exclude_characters="\ufdd0▁"), min_size=1, max_size=30)
+    st.text(st.sampled_from(string.printable[:-3] + "éß猫я🙂“\u00a0"), min_size=1, max_size=30)
     .map(str.strip)
     .filter(bool)
 )

@@ -17,6 +17,7 @@ from runs import (
     losses,
     prepare,
     read,
+    saved_weights,
     shell,
     train,
     weights,
@@ -140,7 +141,7 @@ def test_each_part_learns_at_its_own_rate_and_the_rest_stays(tiny, small, tmp_pa
 @pytest.mark.parametrize("tune", ["lora", "projector"])
 def test_in_bf16_the_weights_that_learn_stay_fp32(small, tune, tmp_path):
     train(tmp_path / "run", **small, bf16=True, tune=tune)
-    kinds = {(tune in name, value.dtype) for name, value in weights(tmp_path / "run").items()}
+    kinds = {(tune in name, value.dtype) for name, value in saved_weights(tmp_path / "run").items()}
     assert (True, torch.float32) in kinds <= {(True, torch.float32), (False, torch.bfloat16)}
 
 
@@ -156,7 +157,7 @@ def test_qlora(small, tmp_path, capsys):
     train(tmp_path / "run", **small | {"num_train_epochs": 4}, load_in_4bit=True, tune="lora,projector")
     assert losses(tmp_path / "run")[-1] < 0.8 * losses(tmp_path / "run")[0]
     main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
-    assert {value.dtype for value in weights(tmp_path / "export").values()} == {torch.float32}
+    assert {value.dtype for value in saved_weights(tmp_path / "export").values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("text", ["chat", "phi"])
@@ -183,7 +184,8 @@ def test_two_phases_reload_with_the_same_logits_before_and_after_merging(tiny, s
     record = dialogue("<image>What?", "red", images=[held_out.with_name("images") / "scene_1.png"])
     inputs = reference.row(AutoProcessor.from_pretrained(tmp_path / "export"), record)
     torch.save(inputs, tmp_path / "inputs.pt")
-    script = "import sys, torch, transformers; model = transformers.AutoModelForImageTextToText.from_pretrained(sys.argv[1]);"
+    script = "import sys, torch, transformers;"
+    script += "model = transformers.AutoModelForImageTextToText.from_pretrained(sys.argv[1]);"
     script += (
         "torch.save(model(**torch.load(sys.argv[2])).logits.detach(), sys.argv[2]); assert 'vlm_hf' not in sys.modules"
     )
@@ -196,15 +198,23 @@ def test_two_phases_reload_with_the_same_logits_before_and_after_merging(tiny, s
 
 
 KILLED = """
-import os, signal, sys, runpy, transformers
-from vlm_hf.training.callbacks import Progress
-def die(*_, **__): os.kill(os.getpid(), signal.SIGKILL)
-if sys.argv.pop(1) == "mid-run":
-    Progress.on_step_end = lambda self, args, state, control, **_: state.global_step == 5 and die()
-else:
-    save = transformers.TrainerState.save_to_json
-    transformers.TrainerState.save_to_json = lambda self, path: (open(path, "w").write("{"), die()) if self.global_step == 6 else save(self, path)
+import os, signal, sys, transformers
 from vlm_hf.cli import main
+from vlm_hf.training.callbacks import Progress
+
+def step(self, args, state, control, **_):
+    if state.global_step == 5:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def save(self, path, whole=transformers.TrainerState.save_to_json):
+    whole(self, path)
+    if self.global_step == 6:
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+if sys.argv.pop(1) == "mid-run":
+    Progress.on_step_end = step
+transformers.TrainerState.save_to_json = save
 main(sys.argv[1:])
 """
 

@@ -25,7 +25,7 @@ class GuardedTokenizer:
         self.aliases = {token["content"]: f"{RESERVED}{token['id']}{RESERVED}" for token in special}
         if spec["model"]["type"] == "Unigram":  # its vocabulary would match the spelling of a special token too
             spec["model"]["vocab"] = [
-                [piece, -1e9 if piece in self.aliases else score] for piece, score in spec["model"]["vocab"]
+                [RESERVED + piece if piece in self.aliases else piece, score] for piece, score in spec["model"]["vocab"]
             ]
         self.backend = Tokenizer.from_str(json.dumps(spec))
         self.backend.encode_special_tokens = True

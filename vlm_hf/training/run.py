@@ -102,7 +102,8 @@ class Run:
         self.state |= {"sources": self.sources, "examples": examples}
         if args.resume_from_checkpoint not in (None, "true", "True"):
             self.checkpoint = args.resume_from_checkpoint
-        self._wait()
+        if len({checkpoint and Path(checkpoint).name for checkpoint in self._wait(self.checkpoint)}) > 1:
+            raise UserError(f"The nodes see different checkpoints in {self.folder}. To resume, they must share it.")
         with locked(self.folder / STATE):
             for path in list(self._products()):
                 broken = path.match("checkpoint-*") and not _is_whole(path)
@@ -128,7 +129,8 @@ class Run:
                 with self._unpartitioned(), atomic_folder(base) as draft:
                     model = load_merged(config.model) if config.model else assemble(config, processor)
                     restore_tower(model, processor)
-                    model.save_pretrained(draft, is_main_process=True)
+                    model.should_save_on_this_rank = lambda _: True  # transformers would write on rank 0 alone
+                    model.save_pretrained(draft)
         return str(base)
 
     @contextmanager
@@ -178,9 +180,12 @@ class Run:
     def _products(self) -> Iterator[Path]:
         return iter({path for pattern in PRODUCTS for path in self.folder.glob(pattern)})
 
-    def _wait(self) -> None:
+    def _wait(self, message: str | None = None) -> list[str | None]:
+        """Wait for all ranks, and return what each of them has to say."""
+        messages = [message] * self.args.world_size
         if self._barrier_group:
-            torch.distributed.barrier(self._barrier_group)
+            torch.distributed.all_gather_object(messages, message, self._barrier_group)
+        return messages
 
 
 def _is_whole(checkpoint: Path) -> bool:

@@ -1,5 +1,6 @@
 """Trainer with our order of examples, the fast forward, and evaluation by generation."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from vlm_hf.evaluation.evaluator import Evaluator
 from vlm_hf.evaluation.questions import Question, pose
 from vlm_hf.files import digest
 from vlm_hf.modeling.cache import FeatureCache
+from vlm_hf.modeling.checkpoints import unwrapped
 from vlm_hf.modeling.loss import IGNORE
 from vlm_hf.training.arguments import compute_dtype
 from vlm_hf.training.callbacks import Progress, SaveOnInterrupt
@@ -149,6 +151,20 @@ class Vis2SeqTrainer(Trainer):
             self.args.eval_on_start = False
         with self._interrupts.listening(self.args):
             return super().train(resume_from_checkpoint, **options)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **options: Any) -> None:
+        """Checkpoints keep the weights' names as they are in memory.
+
+        By default transformers renames them to the layout that a model was published in, and Trainer would then resume
+        from a checkpoint without matching, or loading, any of them.
+        """
+        model = unwrapped(self.model)
+        if output_dir:
+            model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
+        try:
+            super().save_model(output_dir, *args, **options)
+        finally:
+            vars(model).pop("save_pretrained", None)
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """The held-out loss and metrics, as `baseline_*` before the first step and as `eval_*` after it."""
