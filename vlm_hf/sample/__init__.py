@@ -1,0 +1,64 @@
+"""The built-in sample: drawn scenes with true captions, dialogues, boxes and masks, written in every raw format."""
+
+import csv
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+from vlm_hf.files import atomic_folder, cache_dir, digest, locked
+from vlm_hf.sample import folders, grounding, texts
+from vlm_hf.sample.drawing import SCENES, scenes
+
+__all__ = ["sample_folder", "scenes", "write_sample"]
+
+
+def write_sample(folder: Path) -> None:
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    everything = scenes()
+    for scene in everything:
+        scene.picture().save(folder / scene.file)
+    for split in SCENES:
+        chosen = [scene for scene in everything if scene.split == split]
+        _write_json(folder / f"captions_{split}.json", texts.coco_captions(chosen))
+        _write_json(folder / f"llava_{split}.json", texts.llava(chosen))
+        for name, content in grounding.FILES.items():
+            _write_json(folder / name.format(split), content(chosen), indent=None)
+    train = [scene for scene in everything if scene.split == "train"]
+    _write_tables(folder, [{"image": scene.file, "caption": text} for scene in train for text in scene.captions()])
+    _write_json(folder / "messages.json", texts.messages(train))
+    _write_json(folder / "oasst.jsonl", texts.oasst())
+    _write_json(folder / "refer/instances.json", grounding.instances(everything, "../"), indent=None)
+    (folder / "refer/refs(unc).p").write_bytes(pickle.dumps(grounding.refs(everything), protocol=2))
+    _write_json(folder / "image_data.json", grounding.image_data(everything))
+    folders.write_grand(folder, train)
+    folders.write_label_maps(folder, train)
+
+
+def sample_folder() -> Path:
+    """The sample in the cache, written on first use."""
+    code = sorted(Path(__file__).parent.glob("*.py"))
+    folder = cache_dir("sample") / digest(*(file.read_text("utf-8") for file in code))
+    with locked(folder):
+        if not folder.exists():
+            with atomic_folder(folder) as draft:
+                write_sample(draft)
+    return folder
+
+
+def _write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    path.parent.mkdir(exist_ok=True)
+    lines = map(json.dumps, value) if path.suffix == ".jsonl" else [json.dumps(value, indent=indent)]
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _write_tables(folder: Path, rows: list[dict[str, str]]) -> None:
+    import pyarrow.parquet
+
+    _write_json(folder / "table.json", rows)
+    _write_json(folder / "table.jsonl", rows)
+    (folder / "table.pkl").write_bytes(pickle.dumps(rows))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "table.parquet")
+    for name, delimiter in (("table.csv", ","), ("table.tsv", "\t")):
+        with (folder / name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter=delimiter).writerows([rows[0].keys(), *(row.values() for row in rows)])

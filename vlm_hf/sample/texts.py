@@ -1,0 +1,54 @@
+"""The scenes in the caption and conversation formats."""
+
+from vlm_hf.sample.drawing import COLOURS, SHAPES, Scene
+
+
+def coco_captions(scenes: list[Scene]) -> dict[str, list]:
+    captions = [
+        {"id": 10 * scene.id + number, "image_id": scene.id, "caption": caption}
+        for scene in scenes
+        for number, caption in enumerate(scene.captions())
+    ]
+    return {"images": [scene.entry for scene in scenes], "annotations": captions}
+
+
+def llava(scenes: list[Scene]) -> list[dict]:
+    records = []
+    for scene in scenes:
+        first, second, *others = scene.questions()
+        for number, turns in enumerate([[first, second], *([turn] for turn in others)]):
+            messages = [
+                {"from": who, "value": text} for turn in turns for who, text in zip(("human", "gpt"), turn, strict=True)
+            ]
+            messages[0]["value"] = f"<image>\n{messages[0]['value']}"
+            records.append({"id": f"{scene.id}-{number}", "image": scene.file, "conversations": messages})
+    return records
+
+
+def messages(scenes: list[Scene]) -> list[dict]:
+    return [
+        {
+            "messages": [
+                {"role": "user", "content": "<image><image>What is on the left in each picture?"},
+                {"role": "assistant", "content": f"{one.left}, then {other.left}"},
+            ],
+            "images": [one.file, other.file],
+        }
+        for one, other in zip(scenes[::2], scenes[1::2], strict=True)
+    ]
+
+
+def oasst() -> list[dict]:
+    """Text-only dialogues, each with a best and a second-best reply."""
+    rows: list[dict] = []
+    for colour in COLOURS:
+        for shape in SHAPES:
+            for asked, answer in (("colour", colour), ("shape", shape)):
+                tree = f"{colour}-{shape}-{asked}"
+                common = {"message_tree_id": tree, "lang": "en", "deleted": False}
+                question = f"I drew a big {colour} {shape}. What {asked} is it?"
+                rows.append(common | {"message_id": tree, "parent_id": None, "role": "prompter", "text": question})
+                for rank, text in enumerate([answer, "I cannot see it."]):
+                    reply = {"message_id": f"{tree}-{rank}", "parent_id": tree, "role": "assistant", "rank": rank}
+                    rows.append(common | reply | {"text": text})
+    return rows
