@@ -1,26 +1,25 @@
 """Raw formats to records. Knows no model and imports no torch.
 
-A container (JSON, CSV, pickle, Arrow) yields rows, and a format's reader turns rows into records.
+A container (JSON, CSV, pickle, Arrow, LMDB, a folder of PNGs) yields rows, and a reader turns rows into records.
 """
 
 import hashlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from vlm_hf.errors import UserError
 from vlm_hf.record import Dropped, Record, Source
-from vlm_hf.sources import hub
+from vlm_hf.sources import companions, hub, label_maps
 from vlm_hf.sources.dataset_info import expand
 from vlm_hf.sources.files import file_entries
-from vlm_hf.sources.formats import FORMATS, candidates, choose
+from vlm_hf.sources.formats import FORMATS, candidates, choose, with_own_container
 from vlm_hf.sources.hub import is_hub_id
 from vlm_hf.sources.images import URL, ImageNames
-from vlm_hf.sources.rows import HEAD, as_row
+from vlm_hf.sources.rows import HEAD, Entry, as_row, naming
 
 __all__ = ["FORMATS", "expand", "image_root", "is_hub_id", "published_validation", "read", "version"]
 
@@ -38,8 +37,13 @@ def image_root(source: Source) -> str:
     if is_hub_id(source.path):
         return ""
     path = Path(os.path.abspath(source.path))
-    folder = path if os.path.isdir(path) else path.parent
-    if coco_split := re.match(r"captions_((?:train|val|test)20\d\d)", path.name.lower()):
+    own = with_own_container(source)
+    if own and own != "grand":
+        with naming(source.path):
+            _require_path(source.path)
+            return str(label_maps.published_images(source))
+    folder = path if os.path.isdir(path) and not own else path.parent
+    if coco_split := re.match(r"(?:captions|instances)_((?:train|val|test)20\d\d)", path.name.lower()):
         for published in (folder.parent / coco_split[1], folder.parent / "images" / coco_split[1]):
             if os.path.isdir(published):
                 return str(published)
@@ -50,26 +54,29 @@ def image_root(source: Source) -> str:
 
 def version(source: Source) -> str:
     """A cheap string that changes when the data does."""
-    with _naming(source):
-        if is_hub_id(source.path):
+    with naming(source.path):
+        if is_hub_id(source.path) and not with_own_container(source):
             return hub.commit(source)
         _require_path(source.path)
         path = Path(source.path)
+        inside = {file: file.relative_to(path) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])}
         digest = hashlib.sha256()
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            name = file.relative_to(path)
-            if file.is_file() and not any(part.startswith(".") for part in name.parts):
+        for file, name in (inside | {file: Path(file.name) for file in companions.companions(source)}).items():
+            # Any program that opens an LMDB database touches its lock.
+            if file.is_file() and not any(part.startswith(".") or part == "lock.mdb" for part in name.parts):
                 stat = file.stat()
                 digest.update(os.fsencode(f"{name} {stat.st_size} {stat.st_mtime_ns}\n"))
         return digest.hexdigest()[:32]
 
 
 def published_validation(source: Source) -> Source | None:
-    """The validation split that a Hub dataset or dataset folder comes with, unless the user chose a split."""
-    local = os.path.isdir(source.path)
-    if source.split or not (local or is_hub_id(source.path)):
+    """The validation split that a Hub dataset, dataset folder or `refs` file has, unless the user chose a split."""
+    if source.split or with_own_container(source):
         return None
-    with _naming(source):
+    local = os.path.isdir(source.path)
+    if not (local or is_hub_id(source.path)):
+        return replace(source, split="val") if _has_val_refs(source) else None
+    with naming(source.path):
         try:
             splits = hub.split_names(source)
         except UserError:
@@ -79,21 +86,39 @@ def published_validation(source: Source) -> Source | None:
     return replace(source, split="validation") if "validation" in splits else None
 
 
+def _has_val_refs(source: Source) -> bool:
+    if source.format not in (None, "refer") or not companions.instances(source).is_file():
+        return False
+    with naming(source.path):
+        rows = (value for _, value in _entries(source) if isinstance(value, dict))
+        return any(row.get("split") == "val" for row in takewhile(lambda row: "ann_id" in row, rows))
+
+
+def _entries(source: Source) -> Iterator[Entry]:
+    formats = [FORMATS[name] for name in candidates(source)]
+    own = with_own_container(source)
+    if not own and (is_hub_id(source.path) or os.path.isdir(source.path)):
+        return hub.dataset_entries(source)
+    _require_path(source.path)
+    if own and (container := FORMATS[own].container):
+        return container(source)
+    return file_entries(
+        source.path, lambda keys: any(each.fits(dict.fromkeys(keys), source.options) for each in formats)
+    )
+
+
 def _read(source: Source, root: str) -> Iterator[Record | Dropped]:
-    with _naming(source):
-        formats = [FORMATS[name] for name in candidates(source)]
-        from_hub = is_hub_id(source.path)
-        if from_hub or os.path.isdir(source.path):
-            entries = hub.dataset_entries(source)
-        else:
-            _require_path(source.path)
-            if source.split or source.subset or source.revision:
-                raise UserError("`split`, `subset` and `revision` do not apply to a single file. Remove them.")
-            entries = file_entries(source.path, lambda keys: any(each.fits(keys, source.options) for each in formats))
-        rows = (as_row(position, *entry) for position, entry in enumerate(entries, 1))
+    with naming(source.path):
+        rows = (as_row(position, *entry) for position, entry in enumerate(_entries(source), 1))
         head = list(islice(rows, HEAD))
-        chosen, options = choose(source, head)
-        yield from chosen.read(chain(head, rows), ImageNames(root, confined=from_hub), options)
+        name, options = choose(source, head)
+        from_hub = is_hub_id(source.path)
+        is_dataset = from_hub or os.path.isdir(source.path) and not FORMATS[name].container
+        if not is_dataset and (source.split and name != "refer" or source.subset or source.revision):
+            raise UserError(
+                "`split`, `subset` and `revision` do not apply to a single file or to this format. Remove them."
+            )
+        yield from FORMATS[name].read(chain(head, rows), ImageNames(root, confined=from_hub), options, source)
 
 
 def _names_lead_to(candidate: Path, folder: Path, source: Source) -> bool:
@@ -108,12 +133,3 @@ def _names_lead_to(candidate: Path, folder: Path, source: Source) -> bool:
 def _require_path(path: str) -> None:
     if not os.path.exists(path):
         raise UserError(f"there is no such file or folder (looked for {os.path.abspath(path)}). Check the path.")
-
-
-@contextmanager
-def _naming(source: Source) -> Iterator[None]:
-    """Puts the source's path before every message, so that no reader has to carry it."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{source.path}: {error}") from error.__cause__

@@ -3,18 +3,20 @@
 import ast
 import json
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from pydantic import BaseModel
 
 from vlm_hf.errors import UserError, suggestion
-from vlm_hf.record import Dropped, Record, Thread, Turn
+from vlm_hf.record import Dropped, Record, Source
+from vlm_hf.sources.annotations import caption
+from vlm_hf.sources.coco import Coco
 from vlm_hf.sources.images import ImageNames, coco_kin, written_name
-from vlm_hf.sources.rows import HEAD, Row, Unusable, as_id, as_row, as_text, field_name
+from vlm_hf.sources.rows import HEAD, Row, Unusable, as_id, field_name
 
 COLUMNS = {
     "image_column": ("image", "image_path", "image_url", "file_name", "filename"),
@@ -23,69 +25,18 @@ COLUMNS = {
 WRITTEN_LIST = re.compile(r"""\[\s*(["'].*["'])?\s*\]""", re.DOTALL)
 
 
-class CocoOptions(BaseModel):
-    pass
-
-
 class TableOptions(BaseModel):
     image_column: str | None = None
     caption_column: str | None = None
 
 
-def _caption(thread_id: str, value: Any) -> Thread:
-    caption = as_text(value, "the caption").strip()
-    if not caption:
-        raise Unusable("empty_caption", "the caption is empty or missing")
-    return Thread(thread_id, [Turn("", caption, images_at=(0,))], task="caption")
-
-
-def read_coco(rows: Iterator[Row], names: ImageNames, options: CocoOptions) -> Iterator[Record | Dropped]:
-    document = next(rows).fields
-    images, annotations = document.get("images"), document.get("annotations")
-    if not isinstance(images, list) or not isinstance(annotations, list) or next(rows, None):
-        raise UserError("a COCO file must be one object in which `images` and `annotations` are lists.")
-    if not any(isinstance(annotation, dict) and "caption" in annotation for annotation in annotations):
-        raise UserError("no annotation has a `caption`. Use COCO's captions_*.json, not its instances.")
-
-    files = _coco_files(images)
-    threads: dict[str, list[Thread]] = defaultdict(list)
-    seen = set()
-    for position, annotation in enumerate(annotations, 1):
-        row, thread_id = as_row(position, f"annotation {position}", annotation), str(position)
-        try:
-            row.check()
-            thread_id = as_id(row.fields.get("id"), thread_id)
-            while thread_id in seen:
-                thread_id += f"#{position}"
-            seen.add(thread_id)
-            image_id = as_id(row.fields.get("image_id"))
-            if image_id not in files:
-                raise Unusable("no_image", f"no entry of `images` has the id {image_id!r}")
-            threads[image_id].append(_caption(thread_id, row.fields.get("caption")))
-        except Unusable as problem:
-            yield problem.dropped(thread_id, row.place)
-
-    for image_id, cells in files.items():
-        if not threads.get(image_id):
-            continue
-        try:
-            if len(cells) > 1:
-                raise Unusable("duplicate_id", "different files have this id; give each its own")
-            yield Record(image_id, [names.resolve(cells[0])], threads[image_id], coco_kin(cells))
-        except Unusable as problem:
-            yield from (problem.dropped(thread.id, f"image {image_id}") for thread in threads[image_id])
-
-
-def _coco_files(images: list[Any]) -> dict[str, list[str]]:
-    """The names given for each image id. A broken entry is reported through the captions that need it."""
-    files: dict[str, list[str]] = {}
-    for image in images:
-        with suppress(Unusable):
-            if isinstance(image, dict) and (image_id := as_id(image.get("id"))):
-                name = as_text(image.get("file_name") or image.get("coco_url"), "the image name")
-                if name not in files.setdefault(image_id, []):
-                    files[image_id].append(name)
-    return files
+def read_coco(rows: Iterator[Row], names: ImageNames, options: BaseModel, source: Source) -> Iterator[Record | Dropped]:
+    coco = Coco(rows)
+    if not coco.has("annotations", "caption"):
+        raise UserError("no annotation has a `caption`. Use COCO's captions_*.json, or set another `format`.")
+    for listed in coco.images.values():
+        listed.image = listed.image | {"width": None, "height": None}  # a caption holds at any size
+    return coco.records(lambda annotation, _: caption(annotation.get("caption")), names)
 
 
 def is_table(keys: Collection[str], options: Mapping[str, Any]) -> bool:
@@ -109,7 +60,9 @@ def _column(head: list[Row], option: str, given: str | None) -> str:
     return (embedded or found)[0]
 
 
-def read_table(rows: Iterator[Row], names: ImageNames, options: TableOptions) -> Iterator[Record | Dropped]:
+def read_table(
+    rows: Iterator[Row], names: ImageNames, options: TableOptions, source: Source
+) -> Iterator[Record | Dropped]:
     head = list(islice(rows, HEAD))
     image_column = _column(head, "image_column", options.image_column)
     caption_column = _column(head, "caption_column", options.caption_column)
@@ -125,9 +78,9 @@ def read_table(rows: Iterator[Row], names: ImageNames, options: TableOptions) ->
         except Unusable as problem:
             yield from (problem.dropped(thread_id, row.place) for thread_id in thread_ids)
             continue
-        for thread_id, caption in zip(thread_ids, captions, strict=True):
+        for thread_id, text in zip(thread_ids, captions, strict=True):
             try:
-                record.threads.append(_caption(thread_id, caption))
+                record.threads.append(replace(caption(text), id=thread_id))
             except Unusable as problem:
                 yield problem.dropped(thread_id, row.place)
         if record.threads:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vlm_hf.record import Dropped, Record, Thread, Turn
+from vlm_hf.record import Dropped, Record, Source, Thread, Turn
 from vlm_hf.sources.images import ImageNames, coco_kin
 from vlm_hf.sources.messages import Message, parse_message, role_of
 from vlm_hf.sources.rows import Row, Unusable, as_id, as_text, is_blank, wrong_type
@@ -21,7 +21,7 @@ class ConversationOptions(BaseModel):
 
 
 def read_conversations(
-    key: str, rows: Iterator[Row], names: ImageNames, options: ConversationOptions
+    key: str, rows: Iterator[Row], names: ImageNames, options: ConversationOptions, source: Source
 ) -> Iterator[Record | Dropped]:
     for row in rows:
         record_id, messages = str(row.position), row.fields.get(key)

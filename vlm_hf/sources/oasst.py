@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, field_validator
 
-from vlm_hf.record import Dropped, Record, Thread, Turn
+from vlm_hf.record import Dropped, Record, Source, Thread, Turn
 from vlm_hf.sources.images import ImageNames
 from vlm_hf.sources.rows import Row, Unusable, as_id, as_row, as_text, is_blank, wrong_type
 
@@ -37,7 +37,9 @@ class _Message(BaseModel):
     deleted: bool = False
 
 
-def read_oasst(rows: Iterator[Row], names: ImageNames, options: OasstOptions) -> Iterator[Record | Dropped]:
+def read_oasst(
+    rows: Iterator[Row], names: ImageNames, options: OasstOptions, source: Source
+) -> Iterator[Record | Dropped]:
     # A reply may come before its parent, so all messages are held; the published files have about 160,000.
     messages: dict[str, _Message] = {}
     for row in chain.from_iterable(map(_flatten, rows)):

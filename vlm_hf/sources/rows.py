@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TextIO
@@ -39,6 +40,15 @@ class Row:
     def check(self) -> None:
         if self.problem:
             raise self.problem
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Puts a file's path before every message, so that no reader has to carry it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error.__cause__
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:
@@ -90,6 +100,25 @@ def as_text(value: Any, what: str) -> str:
     if type(value) is int and value.bit_length() <= 128:
         return str(value)
     raise wrong_type(what, value, "text")
+
+
+def as_object(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise wrong_type(what, value, "an object with named fields")
+    return value
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise wrong_type(what, value, "a list")
+    if not value:
+        raise Unusable("no_annotation", f"{what} is empty", fault=False)
+    return list(value)
+
+
+def objects_in(value: Any) -> list[dict[str, Any]]:
+    """For looking things up, where whatever needs a broken item will report it."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def as_id(value: Any, default: str = "") -> str:
