@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install test lint train-caption train-instruct
+.PHONY: install test lint train-caption train-instruct train-region train-segment train-hybrid
 
 install: .venv/installed
 
@@ -16,6 +16,12 @@ train-caption: install
 
 train-instruct: install
 	$(BIN)/deepspeed recipes/instruct.py $(ARGS)
+
+train-region train-segment: train-%: install
+	$(BIN)/python recipes/ground.py --sample $* $(ARGS)
+
+train-hybrid: install
+	$(BIN)/python recipes/ground.py $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

@@ -17,11 +17,11 @@ def train(config: Config) -> None:
     from vlm_hf.training import Run, Vis2SeqTrainer, load_model, training_arguments
 
     args = training_arguments(config)  # device, precision and, if asked for, DeepSpeed
-    run = Run(config, args)
-    processor, data = load_data(config)  # raw files -> datasets.map -> Arrow
-    model = load_model(run.start(processor, data), processor, config, args)
-    collator = DataCollatorForVis2Seq(processor, model, share_images=config.share_images)
-    run.train(Vis2SeqTrainer(model, args, config, data, collator))
+    with Run(config, args) as run:  # resumes an unfinished run, and leaves a finished one alone
+        processor, data = load_data(config)  # raw files -> datasets.map -> Arrow
+        model = load_model(run.start(processor, data), processor, config, args)
+        collator = DataCollatorForVis2Seq(processor, model, share_images=config.share_images)
+        run.train(Vis2SeqTrainer(model, args, config, data, collator))
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def test_sample_data_is_seeded_and_replaces_nothing(sample, tmp_path):
 
 
 LAYERS = ["errors record files config pages", "sources sample embedding_file", "settings console families", "modeling"]
-LAYERS += ["data", "evaluation", "training", "inference embed", "cli", "__main__"]
+LAYERS += ["data", "evaluation", "training", "inference embed", "predict", "cli", "__main__"]
 
 
 def test_imports_go_one_way():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 from runs import QUICK, ROOT, flags, read, shell, train, write
+from sources.glamm_layout import write_glamm_layout
 
 from vlm_hf.settings import read_yaml
 
@@ -37,7 +38,7 @@ CHAINS = [
 
 
 def test_every_yaml_is_run_here():
-    shipped = {path.stem for path in CONFIGS.iterdir() if not path.stem.startswith(("defaults", "sample_"))}
+    shipped = {path.stem for path in CONFIGS.iterdir() if not path.stem.startswith(("defaults", "sample_"))} - {"glamm"}
     assert shipped == {name for chain in CHAINS for name in chain}
 
 
@@ -85,7 +86,33 @@ def test_shipped_yamls(chain, tiny, sample, tmp_path):
         assert 0 < read(tmp_path / name / "all_results.json")["train_loss"] < math.inf
 
 
-@pytest.mark.parametrize(("recipe", "metric"), [("caption", "cider"), ("instruct", "exact_match")])
-def test_with_no_data_a_recipe_runs_on_the_sample(tiny, recipe, metric, tmp_path):
-    results = train(tmp_path, recipe=recipe, model=tiny("llava"), max_steps=2, val_fraction=0.1, max_new_tokens=2)
-    assert f"eval_{metric}" in results and results["train_examples"] > 300
+def test_glamms_mixture_on_its_folder_layout(tiny, sample, tmp_path, monkeypatch):
+    write_glamm_layout(sample, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    keys = {
+        "model": tiny("llava"),
+        "mask_model": tiny("sam"),
+        "max_steps": 1,
+        "max_eval_examples": 1,
+        "max_new_tokens": 2,
+    }
+    results = train(tmp_path / "run", "glamm", recipe="ground", deepspeed="none", draws_per_epoch=100, **keys)
+    assert 0 < results["train_loss"] < math.inf
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "metric"),
+    [
+        ("caption", None, "cider"),
+        ("instruct", None, "exact_match"),
+        ("ground", None, "ap50"),
+        ("ground", "region", "exact_match"),
+        ("ground", "segment", "giou"),
+    ],
+)
+def test_with_no_data_a_recipe_runs_on_the_sample(tiny, recipe, name, metric, tmp_path):
+    keys = ({"sample": name} if name else {}) | ({"mask_model": tiny("sam")} if recipe == "ground" else {})
+    results = train(
+        tmp_path, recipe=recipe, model=tiny("llava"), max_steps=2, val_fraction=0.1, max_new_tokens=2, **keys
+    )
+    assert f"eval_{metric}" in results and results["train_examples"] > 100

@@ -305,6 +305,23 @@ def aimv2():
     return tf.Aimv2VisionModel(tf.Aimv2VisionConfig(**VISION, use_head=False)), _clip_processor()
 
 
+def sam():
+    vision = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "mlp_dim": 16,
+        "initializer_range": 0.2,
+    }
+    vision |= {"output_channels": 16, "num_pos_feats": 8, "image_size": 64, "patch_size": 8, "global_attn_indexes": [0]}
+    prompts = {"hidden_size": 16, "image_size": 64, "patch_size": 8}
+    decoder = {"hidden_size": 16, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 8}
+    config = tf.SamConfig(
+        vision_config=vision, prompt_encoder_config=prompts, mask_decoder_config=decoder, initializer_range=0.2
+    )
+    return (tf.SamModel(config),)
+
+
 def phi():
     """Like Phi-2: no pad token, no chat template, and a bias in the head."""
     tokenizer = byte_bpe(kind=tf.GPT2Tokenizer)
@@ -358,7 +375,7 @@ WHOLE = {
     "instructblip": lambda: _blip("InstructBlip", t5=False),
     "instructblip_t5": lambda: _blip("InstructBlip", t5=True),
 }
-PIECES = {build.__name__: build for build in (clip, siglip, aimv2, phi, gpt2, granite, chat)}
+PIECES = {build.__name__: build for build in (clip, siglip, aimv2, sam, phi, gpt2, granite, chat)}
 
 
 def save(name, folder):

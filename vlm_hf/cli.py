@@ -65,10 +65,11 @@ def predict(own: argparse.Namespace, rest: list[str]) -> None:
     if not own.images and not own.prompt:
         raise UserError("Give at least one image, or a --prompt.")
     config = make_config({key: getattr(own, key) for key in ("model", "prompt", *PREDICT_KEYS)})
-    from vlm_hf.inference import predict
+    from vlm_hf.predict import Request, predict
 
     groups = [own.images] if own.together or not own.images else [[image] for image in own.images]
-    for images, answer in zip(groups, predict(config, groups), strict=True):
+    request = Request([tuple(box) for box in own.box], own.segment, own.grounded_caption)
+    for images, answer in zip(groups, predict(config, groups, request, own.output_dir), strict=True):
         print(f"{images[0]}: {answer}" if len(groups) > 1 else answer)
 
 
@@ -148,6 +149,12 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--model", required=True, help="a run, an exported folder or a Hub id")
     sub.add_argument("--prompt", help="default: the one that the run was trained with")
     sub.add_argument("--together", action="store_true", help="ask once about all the images")
+    task = sub.add_mutually_exclusive_group()
+    corners = ("X1", "Y1", "X2", "Y2")
+    task.add_argument("--box", nargs=4, type=float, action="append", default=[], metavar=corners, help="describe this")
+    task.add_argument("--segment", metavar="PHRASE", help="draw a mask for this")
+    task.add_argument("--grounded_caption", action="store_true", help="caption, with a mask for each thing named")
+    sub.add_argument("--output_dir", type=Path, default="outputs/predict", help="for masks and overlays")
     for key in PREDICT_KEYS:
         sub.add_argument(f"--{key}", metavar="VALUE", help="as in training")
     sub = add("export", export, "write one folder that plain transformers loads, with adapters merged")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_MASK_MODEL = "facebook/sam-vit-base"
 DEFAULT_PROMPT = "Describe this image in one sentence."
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -25,6 +26,10 @@ class Config(BaseModel):
     """words in the visual embedding table of a new Ovis"""
     image_embeddings: str | None = None
     """a .pth or .safetensors file of precomputed embeddings, used in place of images"""
+    mask_model: str | None = None
+    """a SAM model, with which the model learns boxes and masks (default: sam-vit-base, if the data has any)"""
+    image_bounds: bool = False
+    """with mask_model, put new start and end tokens around each image"""
     pad_images: bool = False
     """pad images to a square, in place of the crop of a LLaVA-style model's processor"""
     chat_template: str | None = None
@@ -86,6 +91,14 @@ class Config(BaseModel):
     """default: learning_rate"""
     vision_learning_rate: Rate | None = None
     """default: learning_rate"""
+    grounding_learning_rate: Rate | None = None
+    """of the new tokens, the region encoder and the mask decoder (default: learning_rate)"""
+    text_loss_weight: Rate = 1.0
+    """of a grounded model"""
+    bce_loss_weight: Rate = 2.0
+    """of its masks' binary cross-entropy"""
+    dice_loss_weight: Rate = 0.5
+    """of its masks' Dice loss"""
     load_in_4bit: bool = False
     """QLoRA: hold the frozen language model in 4 bits"""
     attn_implementation: str | None = None

@@ -39,7 +39,7 @@ def command() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("\nInterrupted. Run the same command to carry on.", file=sys.stderr)
+        print("\nInterrupted. To carry on, run the same command, without --overwrite.", file=sys.stderr)
         raise SystemExit(130) from None
     except Exception as error:
         remedy = _remedy(error)

@@ -1,9 +1,7 @@
-"""Using a finished model: evaluating it, asking it, and exporting it."""
+"""Using a finished model: evaluating it and exporting it."""
 
 import logging
-import os
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,10 +11,8 @@ from vlm_hf import sources
 from vlm_hf.config import Config
 from vlm_hf.console import is_first_rank
 from vlm_hf.data.collator import DataCollatorForVis2Seq
-from vlm_hf.data.embeddings import check_embedding
 from vlm_hf.data.encoding import Encoder
 from vlm_hf.data.entries import entries
-from vlm_hf.data.images import ImageFault, check_images
 from vlm_hf.data.loading import find_prepared, load_data
 from vlm_hf.data.support import require_supported
 from vlm_hf.errors import UserError
@@ -25,18 +21,29 @@ from vlm_hf.evaluation.questions import Question, grade, pose, read_predictions,
 from vlm_hf.evaluation.report import summary
 from vlm_hf.files import atomic_folder, cache_dir, write_json
 from vlm_hf.modeling.cache import FeatureCache
-from vlm_hf.modeling.checkpoints import RUN_FILE, load_merged, load_weights, unwrapped, write_run_file
+from vlm_hf.modeling.checkpoints import (
+    RUN_FILE,
+    load_merged,
+    load_weights,
+    model_config,
+    run_file,
+    unwrapped,
+    write_run_file,
+)
+from vlm_hf.modeling.grounded import is_grounded, knows_geometry
 from vlm_hf.modeling.new_llava import restore_tower
-from vlm_hf.modeling.processors import context_length, load_processor, prompt_of
+from vlm_hf.modeling.processors import load_processor, prompt_of
 from vlm_hf.record import Record
 from vlm_hf.training.arguments import compute_dtype, training_arguments
 
 log = logging.getLogger(__name__)
 
 
-def _evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
+def load_evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
     config.training.pop("deepspeed", None)
     require_supported(processor, str(config.model))
+    if knows_geometry(processor.tokenizer) and not is_grounded(model_config(str(config.model))):
+        raise UserError(f"{config.model} has not learned boxes or masks. Train it with recipes/ground.py first.")
     args = training_arguments(config)
     model = load_weights(str(config.model), compute_dtype(args), attn_implementation=config.attn_implementation)
     restore_tower(unwrapped(model), processor)
@@ -47,9 +54,11 @@ def _evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
 
 def evaluate_model(config: Config) -> None:
     _require_no_run(config)
+    if config.prompt is None and (template := run_file(config.model).get("caption_template")):
+        config.source_options.setdefault("caption_template", template)
     processor, data = load_data(config)
     questions = pose(data.splits["validation"], config.max_eval_examples)
-    evaluator = _evaluator(config, processor)
+    evaluator = load_evaluator(config, processor)
     with tempfile.TemporaryDirectory(dir=cache_dir("features")) as scratch:
         if config.cache_features is not False and evaluator.forward.cacheable:
             evaluator.use_cache(FeatureCache(Path(scratch)))
@@ -68,7 +77,7 @@ def evaluate_predictions(path: Path, config: Config) -> None:
             split = prepared.splits.get("validation") or prepared.splits["train"]
             references |= {(id(question),): question for question in pose(split)}
             continue
-        for record in sources.read(entry.source):
+        for record in sources.read(sources.published_validation(entry.source) or entry.source):
             for thread in record.threads if isinstance(record, Record) else ():
                 name = record.id if thread.task == "caption" else thread.id
                 key = (entry.source.name, name, thread.task == "caption" or len(references))
@@ -92,32 +101,6 @@ def _publish(scores: dict[str, float], config: Config) -> None:
             write_json(Path(config.output_dir) / "all_results.json", results)
 
 
-def predict(config: Config, groups: Sequence[Sequence[str]]) -> list[str]:
-    """The model's answer about each group of images."""
-    infos = {}
-    if config.image_embeddings:
-        file = os.path.abspath(config.image_embeddings)
-        groups = [[f"{file}/{name}" for name in group] for group in groups]
-    images = [image for group in groups for image in group]
-    checked = map(check_embedding, images) if config.image_embeddings else check_images(images)
-    for image, info in zip(images, checked, strict=True):
-        if isinstance(info, ImageFault):
-            raise UserError(info.detail)
-        infos[image] = info
-    processor, prompt = load_processor(config), prompt_of(config)
-    encoder = Encoder(processor, context=context_length(config))
-    examples = []
-    for group in groups:
-        sizes = [(infos[image].width, infos[image].height) for image in group]
-        try:
-            asked = encoder.ask(prompt, sizes)
-        except ValueError as error:
-            raise UserError(f"The model cannot take {', '.join(group)}: {error}.") from error
-        pictures = {"images": list(group), "image_keys": [infos[image].key for image in group], "image_sizes": sizes}
-        examples.append({"input_ids": asked.input_ids, "labels": asked.labels, "question": prompt, **pictures})
-    return _evaluator(config, processor).answer(examples)
-
-
 def export(config: Config, folder: Path, dtype: str = "float32") -> None:
     processor, model = load_processor(config), load_merged(str(config.model))
     restore_tower(model, processor)
@@ -128,4 +111,4 @@ def export(config: Config, folder: Path, dtype: str = "float32") -> None:
     with atomic_folder(folder.resolve()) as draft:
         model.save_pretrained(draft)
         processor.save_pretrained(draft)
-        write_run_file(draft, prompt_of(config))
+        write_run_file(draft, prompt_of(config), run_file(config.model).get("caption_template"))

@@ -132,7 +132,7 @@ def parse_config(recipe: str, argv: Sequence[str] | None = None) -> Config:
     if given.get("data") is None:
         from vlm_hf.sample import sample_folder
 
-        sample, folder = read_yaml(f"sample_{recipe}"), sample_folder()
+        sample, folder = read_yaml(f"sample_{given.pop('sample', recipe)}"), sample_folder()
         for key in sample.keys() & {"data", "eval_data"}:
             sample[key] = [entry | {"path": str(folder / entry["path"])} for entry in sample[key]]
         values |= sample
@@ -149,6 +149,7 @@ def usage(command: str) -> str:
         [
             f"usage: {command} [RUN.yaml] [--key value ...]\n",
             *lines,
+            f"  --{'sample':<25}without data: caption, instruct, region, segment or ground (default: the recipe's)",
             f"\nOptions of sources: {', '.join(SOURCE_KEYS)}.",
             "Every key of transformers' TrainingArguments works too. A YAML file holds the same keys; flags win.",
         ]

@@ -6,6 +6,7 @@ warmup_steps: 0.03
 eval_on_start: true
 logging_steps: 10
 logging_first_step: true
+logging_nan_inf_filter: false
 save_total_limit: 2
 disable_tqdm: false
 ddp_find_unused_parameters: false

@@ -108,6 +108,25 @@ def test_streaming_stores_no_training_image_and_sees_every_example(client, repo,
     assert_same_training(tmp_path / "streamed", tmp_path / "local")
 
 
+def test_boxes_and_masks_travel_with_a_pushed_dataset(client, repo, tiny, sample, tmp_path):
+    raw = shutil.copytree(sample, tmp_path / "raw")
+    keys = {"model": tiny("llava"), "mask_model": tiny("sam")}
+    label_maps = {
+        "path": str(next(raw.glob("coco_stuff/**/*.png")).parent),
+        "format": "coco_stuff",
+        "ignore_value": 255,
+    }
+    files = [str(raw / "regions_val.json"), str(raw / "gcg_val.json"), label_maps | {"image_root": str(raw / "images")}]
+    prepare(tmp_path / "prepared", data=files, max_examples=4, **keys)
+    keys |= {"recipe": "ground", "per_device_train_batch_size": 4}
+    train(tmp_path / "local", data=tmp_path / "prepared", **keys)
+    assert command(client, "push", tmp_path / "prepared", repo) is None
+    for gone in (raw, tmp_path / "prepared"):
+        shutil.rmtree(gone)
+    client(train, tmp_path / "remote", data=repo, **keys)
+    assert_same_training(tmp_path / "remote", tmp_path / "local")
+
+
 def _cached_images():
     return cache_dir("hub").glob("*/images/*")
 
@@ -185,12 +204,16 @@ def test_a_raw_hub_dataset_with_embedded_images_and_a_published_split(hub, clien
 
 
 def test_a_model_is_pushed_privately_without_the_data_or_the_token(hub, client, repo, folder, tiny, tmp_path):
-    keys = {"model": tiny("llava"), "data": folder, "max_steps": 1, "hub_token": WRITE_TOKEN}
-    client(train, tmp_path / "run", push_to_hub=True, hub_model_id=repo, **keys)
+    keys = {"max_steps": 1, "hub_token": WRITE_TOKEN}
+    keys |= {"vision_model": tiny("clip"), "text_model": tiny("chat"), "tune": "lora"}
+    photo(tmp_path / "run/mine.png")
+    client(train, tmp_path / "run", push_to_hub=True, hub_model_id=repo, **keys | {"data": tmp_path / "raw/table.json"})
     pushed = hub.repos["model", repo]
-    assert pushed.private and not {"report.html", "config.yaml", "predictions.json"} & set(pushed.files)
+    assert pushed.private and not {"report.html", "config.yaml", "mine.png"} & set(pushed.files)
+    assert not any(str(tmp_path.parent).encode() in data for data in pushed.files.values())
     assert pushed.files["adapter_model.safetensors"] == (tmp_path / "run/adapter_model.safetensors").read_bytes()
     assert not any(WRITE_TOKEN.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir() if path.is_file())
+    shutil.rmtree(tmp_path / "run")
     assert command(client, "export", repo, tmp_path / "export") is None
     assert weights(tmp_path / "export")
 

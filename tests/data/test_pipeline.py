@@ -266,6 +266,7 @@ def test_data_for_another_encoding_is_refused_with_the_reason(tiny, tmp_path):
         ({"chat_template": "vicuna"}, "another chat template"),
         ({"prompt": "Other"}, "the prompt 'Well\\?'"),
         ({"max_length": 20}, "max_length"),
+        ({"val_fraction": 0.5}, "split already"),
     ]:
         with pytest.raises(UserError, match=reason):
             prepare(**{"model": tiny("internvl"), "data": tmp_path / "out"} | keys)
@@ -274,11 +275,21 @@ def test_data_for_another_encoding_is_refused_with_the_reason(tiny, tmp_path):
 def test_a_prepared_folder_mixes_with_raw_sources(model, sample, tmp_path):
     prepare(tmp_path / "out", model=model, data=captions(tmp_path), val_fraction=0.2)
     tree = [{"path": str(tmp_path / "out"), "weight": 3}, {"path": str(sample / "oasst.jsonl"), "weight": 1}]
-    data = prepare(model=model, data=tree)[1]
+    data = prepare(model=model, data=tree, val_fraction=None)[1]
     assert (data.manifest.shares, data.manifest.examples) == (
         {"table": 0.75, "oasst": 0.25},
-        {"train": 44, "validation": 2},
+        {"train": 43, "validation": 3},
     )
+
+
+def test_eval_data_means_a_datasets_validation_split_and_replaces_a_prepared_one(model, tmp_path):
+    folder = tmp_path / "dataset"
+    folder.mkdir()
+    for name, count in (("train", 3), ("validation", 1)):
+        write(folder / f"{name}.json", [dialogue(f"{name} {number}?", "A") for number in range(count)])
+    prepare(tmp_path / "out", model=model, data=captions(tmp_path), val_fraction=0.2, pad_images=True)
+    processor, data = prepare(model=model, data=tmp_path / "out", eval_data=folder, val_fraction=None)
+    assert list(data.splits["validation"]["question"]) == ["validation 0?"] and processor.image_processor.do_pad
 
 
 def test_a_newer_format_is_refused(model, tmp_path):

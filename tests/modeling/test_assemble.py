@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from PIL import Image
@@ -44,6 +46,16 @@ def test_pad_images_keeps_the_edge_of_a_wide_picture(tiny, vision):
     keys = {"vision_model": tiny(vision), "text_model": tiny("chat"), "pad_images": True}
     pixels = load_processor(make_config(keys)).image_processor(image, return_tensors="pt")["pixel_values"]
     assert pixels.shape == (1, 3, 32, 32) and pixels[0, 0, 16, 1] > 0.9 > pixels[0, 0, 1, 1]
+
+
+def test_a_temperature_without_sampling_and_a_dated_template_do_no_harm(tiny, tmp_path):
+    text = shutil.copytree(tiny("chat"), tmp_path / "text")
+    (text / "generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')
+    (text / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}" + (text / "chat_template.jinja").read_text())
+    config = make_config({"vision_model": tiny("clip"), "text_model": str(text)})
+    processor = load_processor(config)
+    assemble(config, processor).generation_config.validate(strict=True)
+    assert processor.apply_chat_template([{"role": "user", "content": "Hi"}]).startswith("2025<|im_start|>")
 
 
 @pytest.mark.parametrize(

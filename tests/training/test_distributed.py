@@ -45,7 +45,7 @@ def alone(tiny, tmp_path_factory):
     return of
 
 
-def launch(launcher, folder, script=ROOT / "recipes/instruct.py", check=True, **keys):
+def launch(launcher, folder, script=ROOT / "recipes/instruct.py", *yaml, check=True, **keys):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = {
@@ -54,7 +54,7 @@ def launch(launcher, folder, script=ROOT / "recipes/instruct.py", check=True, **
     }[launcher]
     keys = QUICK | keys | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "output_dir": folder}
     env = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    return shell(*command.split(), script, *flags(**keys), env=env, check=check)
+    return shell(*command.split(), script, *yaml, *flags(**keys), env=env, check=check)
 
 
 def assert_same_results(run, other):
@@ -83,6 +83,26 @@ def test_two_ranks_equal_one_process(alone, name, launcher, zero, tmp_path):
     launch(launcher, tmp_path, **keys, **({"deepspeed": zero} if zero else {}), save_strategy="epoch")
     assert_same_results(tmp_path, single)
     assert bool(list(tmp_path.glob("checkpoint-6/global_step6/*rank_1*"))) == bool(zero or launcher == "deepspeed")
+
+
+@pytest.mark.parametrize("zero", ["zero2", "zero3"])
+def test_a_grounded_model_with_masks_on_one_rank_only(tiny, sample, zero, tmp_path):
+    # Of each step's four micro-batches, at most one has a mask and one a box.
+    files = {"phrases": "refer/refs(unc).p", "regions": "regions_train.json", "captions": "captions_train.json"}
+    sources = [{"name": name, "path": str(sample / file)} for name, file in files.items()]
+    text = write(tmp_path / "text.json", [dialogue(f"What is {n}?", "blue " * n + "no") for n in range(3)])
+    data = [*sources, {"name": "text", "path": str(text)}]
+    held_out = [sources[0] | {"split": "val"}, data[-1] | {"path": str(write(tmp_path / "held.json", read(text)[:1]))}]
+    yaml = write(tmp_path / "run.yaml", {"data": data, "eval_data": held_out})
+    keys = {"model": tiny("llava"), "mask_model": tiny("sam"), "max_examples": 1, "max_eval_examples": 1, **SMOOTH}
+    keys |= {"max_steps": 6, "max_new_tokens": 12, "learning_rate": 0.03}
+    train(tmp_path / "alone", yaml, recipe="ground", **keys, per_device_train_batch_size=4)
+    launch("torchrun", tmp_path / "ranks", ROOT / "recipes/ground.py", yaml, deepspeed=zero, **keys)
+    assert_same_results(tmp_path / "ranks", tmp_path / "alone")
+    ours, theirs = (read(tmp_path / run / "trainer_state.json")["log_history"][1] for run in ("ranks", "alone"))
+    assert [ours[term] for term in ("bce_loss", "dice_loss")] == pytest.approx(
+        [theirs["bce_loss"], theirs["dice_loss"]], rel=1e-4
+    )
 
 
 def test_zero3_partitions_the_model_and_resumes_after_a_kill(alone, tmp_path):

@@ -276,6 +276,55 @@ def test_a_folder_is_never_silently_overwritten(small, tmp_path):
         train(shutil.copytree(small["model"], tmp_path / "theirs"), **small, overwrite=True)
 
 
+def test_overwrite_keeps_the_old_run_until_the_new_one_has_taken_a_step(small, tmp_path):
+    train(tmp_path, **small)
+    before = weights(tmp_path)
+    with pytest.raises(UserError, match="needs validation data"):
+        train(tmp_path, **small, overwrite=True, eval_strategy="epoch", tune="projector")
+    assert distance(weights(tmp_path), before) == 0 and read(tmp_path / "_run.json")["finished"]
+
+
+def test_two_runs_cannot_work_in_one_folder(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(Progress, "on_step_end", lambda *_, **__: train(tmp_path / "run", **small, lora_r=2))
+    with pytest.raises(UserError, match="Another run is at work"):
+        train(tmp_path / "run", **small)
+
+
+def test_an_edited_file_is_not_the_finished_run(small, tmp_path):
+    rows = read(small["data"].with_name("table.json"))
+    keys = small | {"data": write(tmp_path / "table.json", rows), "image_root": small["data"].parent}
+    train(tmp_path / "run", **keys)
+    write(tmp_path / "table.json", rows[1:])
+    with pytest.raises(UserError, match=r"other settings \(data\)"):
+        train(tmp_path / "run", **keys)
+
+
+def test_resuming_from_the_last_checkpoint_takes_no_step_and_spares_the_users_files(small, tmp_path):
+    keys = small | {"max_steps": 2, "save_strategy": "steps", "lr_scheduler_type": "constant"}
+    loss = train(tmp_path, **keys)["train_loss"]
+    before = weights(tmp_path)
+    write(tmp_path / "_run.json", read(tmp_path / "_run.json") | {"finished": False})
+    (tmp_path / "checkpoint-1.tar.gz").touch()
+    shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "checkpoint-best")
+    assert train(tmp_path, **keys)["train_loss"] == pytest.approx(loss, rel=1e-3)
+    assert distance(weights(tmp_path), before) == 0 and (tmp_path / "checkpoint-1.tar.gz").exists()
+
+
+def test_a_diverged_run_stops(small, tmp_path):
+    with pytest.raises(UserError, match="The loss was nan.*learning_rate"):
+        train(tmp_path, **small, tune="language", learning_rate=1e30)
+
+
+def test_a_model_is_asked_as_it_was_trained(small, tmp_path, capsys):
+    keys = small | {"max_examples": 1, "max_steps": 40, "tune": "language", "save_strategy": "steps"}
+    train(tmp_path, **keys, caption_template="<image>Caption:")
+    capsys.readouterr()
+    main(
+        ["predict", "--model", str(tmp_path / "checkpoint-40"), str(small["data"].with_name("images") / "scene_1.png")]
+    )
+    assert capsys.readouterr().out.strip() == read(small["data"])["annotations"][0]["caption"]
+
+
 def test_the_best_checkpoint_is_the_one_that_is_saved_and_reported(small, tmp_path):
     keys = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "val_fraction": 0.1}
     keys |= {

@@ -12,12 +12,15 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from vlm_hf.data.embeddings import open_embedding
 from vlm_hf.data.encoding import before_last_answer
+from vlm_hf.data.geometry_batch import GeometryBatcher
 from vlm_hf.data.images import open_image
 from vlm_hf.data.layout import Attention, Strand, Tree, grow_trees, pack, same_image, shared_rows, stack
 from vlm_hf.errors import UserError
 from vlm_hf.families import family_of
 from vlm_hf.modeling.cache import FeatureCache
 from vlm_hf.modeling.checkpoints import unwrapped
+from vlm_hf.modeling.grounded import is_grounded
+from vlm_hf.modeling.grounded_forward import LAYERS
 from vlm_hf.modeling.loss import IGNORE
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,8 @@ class DataCollatorForVis2Seq:
         self.cache: FeatureCache | None = None
         self.always_an_image = self.family.images_lead
         self.share_rows = False
+        grounded = model is not None and is_grounded(model.config)
+        self.geometry = GeometryBatcher(model.config.grounding, self.share_images) if model and grounded else None
         if model is not None:
             self.attention = Attention.of(model)
             obstacle = self.family.sharing_obstacle(model)
@@ -56,14 +61,23 @@ class DataCollatorForVis2Seq:
             self.share_rows = self.share_images and not obstacle
 
     def __call__(self, examples: Sequence[dict]) -> dict[str, Any]:
+        return self.arrange(examples)[0]
+
+    def arrange(self, examples: Sequence[dict]) -> tuple[dict[str, Any], Sequence[dict]]:
+        """The batch, and the examples in the order in which it holds them."""
         if examples and "images" not in examples[0]:
             raise UserError("The examples have lost their images. Set remove_unused_columns=False.")
-        examples = self._with_an_image(examples)
+        if not (self.fast and self.geometry) and any(
+            example.get("boxes") or example.get("masks") for example in examples
+        ):
+            raise UserError("A stock model takes no boxes or masks. Train on this data with recipes/ground.py.")
+        examples = shown = self._with_an_image(examples)
         strands = [self._strand(example, example["input_ids"]) for example in examples]
-        if self.share_rows:
-            rows = pack(grow_trees(strands, self.family.slot_id))
-            examples = [tree.strands[0].example for row in rows for tree in row]
-            batch = self._masked_rows(rows)
+        rows = pack(grow_trees(strands, self.family.slot_id)) if self.share_rows else []
+        if 0 < len(rows) < len(strands):
+            shown = [tree.strands[0].example for row in rows for tree in row]  # one for each copy of an image's tokens
+            examples = [strand.example for row in rows for tree in row for strand in tree.strands]
+            batch: dict[str, Any] = self._masked_rows(rows)
         elif self.fast and self.family.bidirectional_images:  # the stock model would have built this mask
             batch = self._masked_rows([[Tree([strand], 0)] for strand in strands])
         elif self.family.encoder_decoder:
@@ -71,14 +85,20 @@ class DataCollatorForVis2Seq:
             batch = self._prompt_rows(examples) | {"labels": stack(answers, IGNORE)}
         else:
             batch = self._plain_rows(strands) | {"labels": stack([strand.labels for strand in strands], IGNORE)}
-            batch |= {"position_ids": stack([strand.positions for strand in strands], 0)} if self.fast else {}
-        return batch | self._image_inputs(examples, self.fast)
+            if self.fast:  # padding is on the right, where no token looks, and attention is fastest with no mask
+                batch["attention_mask"] = None
+                if strands[0].positions.ndim > 1:
+                    batch["position_ids"] = stack([strand.positions for strand in strands], 0)
+        batch |= self._image_inputs(shown, self.fast, examples)
+        if self.fast and self.geometry:
+            batch["pictures"]["geometry"] |= self.geometry.masks(examples, self.cache)
+        return batch, examples
 
     def prompts(self, examples: Sequence[dict]) -> dict[str, Any]:
         """A batch for generation: each example up to its last answer."""
         examples = self._with_an_image(examples)
         fast = self.fast and self.family.generates_from_embeddings
-        return self._prompt_rows(examples) | self._image_inputs(examples, fast)
+        return self._prompt_rows(examples) | self._image_inputs(examples, fast, examples)
 
     def _with_an_image(self, examples: Sequence[dict]) -> Sequence[dict]:
         if examples and (not self.always_an_image or any(example["images"] for example in examples)):
@@ -95,7 +115,9 @@ class DataCollatorForVis2Seq:
 
     def _strand(self, example: dict, ids: Sequence[int] | np.ndarray) -> Strand:
         ids = np.asarray(ids)
-        return Strand(example, ids, np.asarray(example["labels"]), self.family.positions(ids, example["image_sizes"]))
+        positions = self.family.positions(ids, example["image_sizes"])
+        first_box = int(np.argmax(ids == self.geometry.box_id)) if self.geometry else None
+        return Strand(example, ids, np.asarray(example["labels"]), positions, first_box)
 
     def _prompt_rows(self, examples: Sequence[dict]) -> dict[str, torch.Tensor]:
         rows = [before_last_answer(example["input_ids"], example["labels"]) for example in examples]
@@ -116,30 +138,36 @@ class DataCollatorForVis2Seq:
             visible |= same_image(batch["input_ids"] == self.family.slot_id)
         return batch | {"attention_mask": self.attention.masks(visible, steps)}
 
-    def _image_inputs(self, examples: Sequence[dict], fast: bool) -> dict[str, Any]:
-        """The images of `examples` as the stock model takes them, or as the fast forward does."""
-        examples = [example for example in examples if example["images"]]
-        questions = [example["question"] for example in examples]
-        asked = self.family.question_inputs(questions) if examples and self.use_qformer is not False else {}
+    def _image_inputs(self, shown: Sequence[dict], fast: bool, examples: Sequence[dict]) -> dict[str, Any]:
+        """The images of `shown` as the stock model takes them or, with the boxes of `examples`, the fast forward."""
+        shown = [example for example in shown if example["images"]]
+        questions = [example["question"] for example in shown]
+        asked = self.family.question_inputs(questions) if shown and self.use_qformer is not False else {}
         if not fast:
-            return self._pixels(examples) | asked
-        order, to_decode = [], []
-        known: dict[str, torch.Tensor | None] = {}
-        unseen: list[tuple[str, int]] = []
-        for example in examples:
-            counts = [text.count(self.family.slot) for text in self.family.image_texts(example["image_sizes"])]
-            keys = [f"{key}-{count}" for key, count in zip(example["image_keys"], counts, strict=True)]
-            order += keys
+            return self._pixels(shown) | asked
+        pictures: dict[str, Any] = {"order": [], "known": {}, "unseen": [], "asked": asked}
+        known, unseen, to_decode, layers = pictures["known"], pictures["unseen"], [], {}
+        if self.geometry:
+            boxed = [example for example in examples if example.get("boxes")]
+            pictures["geometry"] = self.geometry.boxes(boxed, [self._keys(row)[0][0] for row in boxed], self.cache)
+            layers = pictures["geometry"]["layers"]
+        for example in shown:
+            keys = [key for key, _ in self._keys(example)]
+            pictures["order"] += keys
             if self.share_images and set(keys) <= dict(unseen).keys():
                 continue
             found = {key: known[key] if key in known else self.cache and self.cache.get(key) for key in keys}
-            if all(features is not None for features in found.values()):
+            if all(value is not None for value in [*found.values(), layers.get(keys[0] + LAYERS, True)]):
                 known |= found
             else:
-                unseen += zip(keys, counts, strict=True)
+                unseen += self._keys(example)
                 to_decode.append(example)
-        pixels = self._pixels(to_decode)
-        return {"pictures": {"order": order, "known": known, "unseen": unseen, "pixels": pixels, "asked": asked}}
+        return {"pictures": pictures | {"pixels": self._pixels(to_decode)}}
+
+    def _keys(self, example: dict) -> list[tuple[str, int]]:
+        """Each image's feature key and number of slots. It may be tiled differently alone and among others."""
+        counts = [text.count(self.family.slot) for text in self.family.image_texts(example["image_sizes"])]
+        return [(f"{key}-{count}", count) for key, count in zip(example["image_keys"], counts, strict=True)]
 
     def _pixels(self, examples: Sequence[dict]) -> dict[str, torch.Tensor]:
         load: Callable = open_embedding if self.family.reads_embeddings else open_image

@@ -9,10 +9,12 @@ from jinja2 import TemplateError
 from transformers import PreTrainedModel, ProcessorMixin
 
 from vlm_hf.data.tokens import RESERVED, guarded
+from vlm_hf.data.wording import STAND_INS, worded
 from vlm_hf.errors import UserError
 from vlm_hf.families import family_of
+from vlm_hf.modeling.grounded import TOKENS
 from vlm_hf.modeling.loss import IGNORE
-from vlm_hf.record import Thread, Turn
+from vlm_hf.record import Task, Thread, Turn
 
 TEXT_ROOM = 2048  # tokens for an example's text when `max_length` is not set
 
@@ -42,6 +44,7 @@ class Encoder:
         self.processor, self.max_length, self.context = processor, max_length, context
         self.family = family_of(processor)
         self.tokens = guarded(processor.tokenizer.backend_tokenizer.to_str(), self.family.marker, self.family.slot)
+        self._grounding = {ord(mark): self.tokens.trust(token) for mark, token in zip(STAND_INS, TOKENS, strict=True)}
         self._skeletons: dict[tuple[Outline, bool], list[str]] = {}
         self._images: dict[str, tuple[str, list[int]]] = {}
 
@@ -81,10 +84,10 @@ class Encoder:
                 results.append(self._cut(thread, size, min(fitting, len(thread.turns) - 1)))
         return results
 
-    def ask(self, prompt: str, sizes: Sizes) -> Encoded:
+    def ask(self, prompt: str, sizes: Sizes, task: Task = "dialogue", caption_template: str | None = None) -> Encoded:
         """A training row for this question with a stand-in answer, so that generation starts as training does."""
-        thread = Thread("", [Turn(prompt, "A", images_at=(0,) * len(sizes))])
-        [encoded] = self.encode([thread], [sizes])
+        thread = Thread("", [Turn(prompt, "A", images_at=(0,) * len(sizes))], task=task)
+        [encoded] = self.encode([worded(thread, prompt, caption_template) if task == "dialogue" else thread], [sizes])
         if encoded is None:
             raise UserError("The prompt and its images do not fit in the model's context. Shorten the prompt.")
         return encoded
@@ -116,7 +119,10 @@ class Encoder:
                 # A space between the role and the answer is generated, often within the answer's first token.
                 start = len(rendered.text.rstrip(" "))
                 number, _, gap = piece[1:].partition(piece[0])
-                rendered.text += texts[int(number)].replace(RESERVED, "") + gap
+                text = texts[int(number)].replace(RESERVED, "")
+                rendered.text += (
+                    text if thread.task in ("caption", "dialogue") else text.translate(self._grounding)
+                ) + gap
                 if piece[0] == ANSWER:
                     rendered.answers.append((start, len(rendered.text)))
             else:

@@ -6,7 +6,7 @@ import stat
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.pool import AsyncResult, ThreadPool
 
 import numpy as np
@@ -23,7 +23,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM
 
 _LOOK_AHEAD = 4096  # checks under way or waiting to be read, so that one slow URL does not idle the other threads
 _LOSSLESS_JPEG = b"\xff\xc3\x00"  # the marker of the one kind that libjpeg cannot scale down
-_UPRIGHT = {  # by EXIF orientation
+UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -41,6 +41,7 @@ class ImageInfo:
     key: str
     width: int
     height: int
+    orientation: int = field(default=1, compare=False)  # EXIF's, from 1 to 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,7 @@ def read_image_bytes(ref: str | bytes) -> bytes:
 def open_image(ref: str | bytes) -> Image.Image:
     """The picture in RGB: upright, on white where it is transparent, and the first frame if there are several."""
     with _opened(ref, read_image_bytes(ref)) as image:
-        turn = _UPRIGHT.get(_orientation(image))
+        turn = UPRIGHT.get(_orientation(image))
         picture = _to_rgb(image)
     picture.info = {}  # Processors apply any EXIF rotation that they find, which would be a second one.
     return picture if turn is None else picture.transpose(turn)
@@ -91,7 +92,8 @@ def check_image(ref: str | bytes) -> ImageInfo | ImageFault:
     try:
         data = read_image_bytes(ref)
         with _opened(ref, data) as image:
-            width, height = image.size[::-1] if _orientation(image) >= 5 else image.size
+            orientation = _orientation(image)
+            width, height = image.size[::-1] if orientation >= 5 else image.size
             if image.format == "PNG":
                 image.verify()  # Every chunk has a checksum.
             else:
@@ -102,7 +104,7 @@ def check_image(ref: str | bytes) -> ImageInfo | ImageFault:
         if isinstance(ref, str) and is_url(ref) and error.fault.reason != "failed_download":
             cache_path(ref).unlink(missing_ok=True)  # It may have been cut short unnoticed: ask again next time.
         return error.fault
-    return ImageInfo(image_key(data), width, height)
+    return ImageInfo(image_key(data), width, height, orientation)
 
 
 def check_images(refs: Sequence[str]) -> Iterator[ImageInfo | ImageFault]:
@@ -169,7 +171,7 @@ def _orientation(image: Image.Image) -> int:
     if image.format != "TIFF":
         with suppress(Exception):  # Viewers show a picture whose EXIF is broken as it is stored.
             # The base class reads only the header, where PNG's own method would decode the picture.
-            if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in _UPRIGHT:
+            if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in UPRIGHT:
                 return int(orientation)
     return 1
 

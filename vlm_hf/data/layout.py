@@ -25,6 +25,7 @@ class Strand:
     ids: np.ndarray
     labels: np.ndarray
     positions: np.ndarray  # [tokens] or [axes, tokens]
+    own_from: int | None = None  # the first token whose embedding is this example's alone, as a box's is
 
 
 @dataclass
@@ -69,7 +70,7 @@ def grow_trees(strands: list[Strand], slot_id: int) -> list[Tree]:
 
 def _longest_prefix(strand: Strand) -> int:
     # A branch opens with an unsupervised token, or the label shift would predict it from the branch before.
-    return max(int(np.argmax(strand.labels != IGNORE)) - 1, 0)
+    return min(max(int(np.argmax(strand.labels != IGNORE)) - 1, 0), strand.own_from or len(strand.ids))
 
 
 def pack(trees: list[Tree]) -> list[list[Tree]]:

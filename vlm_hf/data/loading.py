@@ -1,18 +1,18 @@
 """What `data` names, whether raw files, a prepared folder or a pushed dataset, as prepared data."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 
 from datasets import DatasetDict
 from transformers import ProcessorMixin
 
 from vlm_hf import sources
-from vlm_hf.config import Config
+from vlm_hf.config import DEFAULT_MASK_MODEL, Config
 from vlm_hf.data import hub
 from vlm_hf.data.entries import Entry, entries
+from vlm_hf.data.intake import NeedsGrounding
 from vlm_hf.data.pipeline import Input, prepare
-from vlm_hf.data.prepared import Prepared, is_prepared, open_prepared, require_images
+from vlm_hf.data.prepared import IMAGE_KEYS, Prepared, is_prepared, open_prepared, require_images
 from vlm_hf.data.signature import require_same_encoding
 from vlm_hf.data.support import require_supported
 from vlm_hf.errors import UserError
@@ -38,30 +38,41 @@ def find_prepared(source: Source, streaming: bool = False) -> Prepared | None:
 
 
 def _inputs(config: Config) -> list[Input]:
-    shared = {"format": config.format, **config.source_options}
-    for_training = entries(config.data, shared | {"image_root": config.image_embeddings or config.image_root})
-    inputs = [Input(entry, ready=find_prepared(entry.source, config.streaming)) for entry in for_training]
-    shared = {key: value for key, value in shared.items() if key != "split" or not config.data}
-    held_out = entries(config.eval_data, shared | {"image_root": config.image_embeddings or config.eval_image_root})
-    for item in inputs if not held_out else ():
-        published = None if item.ready else sources.published_validation(item.entry.source)
-        if published:
-            held_out.append(Entry(published, None))
-        elif not item.ready:  # prepared data keeps the split that it has
+    def listed(data: object, image_root: str | None, streaming: bool = False, **overrides: None) -> list[Input]:
+        shared = {"format": config.format, "image_root": image_root, **config.source_options}
+        found = entries(data, shared | overrides)
+        for entry in found if config.image_embeddings else ():
+            entry.source.image_root = config.image_embeddings
+        return [Input(entry, ready=find_prepared(entry.source, streaming)) for entry in found]
+
+    def held_out(source: Source, ready: Prepared | None = None) -> Input:
+        return Input(Entry(source, None), official=True, ready=ready)
+
+    inputs = listed(config.data, config.image_root, config.streaming)
+    for item in [item for item in inputs if not item.ready and not config.eval_data]:  # prepared data is split already
+        if published := sources.published_validation(item.entry.source):
+            inputs.append(held_out(published))
+        else:
             item.fraction = config.val_fraction
-    inputs += [Input(replace(entry, share=None), True, ready=find_prepared(entry.source)) for entry in held_out]
+    for item in listed(config.eval_data, config.eval_image_root, False, **{"split": None} if config.data else {}):
+        published = None if item.ready else sources.published_validation(item.entry.source)
+        inputs.append(held_out(published or item.entry.source, item.ready))
     return inputs
 
 
 def load_data(config: Config, folder: Path | None = None) -> tuple[ProcessorMixin, Prepared]:
     """The model's processor, and `data` and `eval_data` as it encodes them.
 
-    `config` gains the `prompt` and `max_tiles` that it leaves open from prepared data or from an earlier run.
+    `config` gains the settings that it leaves open, such as `prompt`, from the data or from an earlier run.
     """
     inputs = _inputs(config)
     for manifest in (item.ready.manifest for item in inputs if item.ready):
-        config.max_tiles = config.max_tiles or manifest.max_tiles
+        for key in IMAGE_KEYS & manifest.image_settings.keys():
+            kind = type(getattr(config, key))
+            value = getattr(config, key) or manifest.image_settings[key]
+            setattr(config, key, bool(value) if kind is bool else value)
         config.prompt = manifest.prompt if config.prompt is None else config.prompt
+        config.mask_model = config.mask_model or (DEFAULT_MASK_MODEL if manifest.grounded else None)
     processor = load_processor(config)
     require_supported(processor, str(config.model))
     config.prompt = prompt_of(config)
@@ -76,7 +87,11 @@ def load_data(config: Config, folder: Path | None = None) -> tuple[ProcessorMixi
             "streaming reads one dataset made by `vlm-hf push`, whole. Leave out other data and max_examples."
         )
     else:
-        prepared = prepare(inputs, config, processor, context_length(config), folder)
+        try:
+            prepared = prepare(inputs, config, processor, context_length(config), folder)
+        except NeedsGrounding:
+            config.mask_model = DEFAULT_MASK_MODEL
+            return load_data(config, folder)
     log.info(describe(prepared))
     return processor, prepared
 
@@ -86,6 +101,8 @@ def _require_usable(prepared: Prepared, name: str, config: Config, processor: Pr
     require_images(prepared)
     if config.prompt != prepared.manifest.prompt:
         raise UserError(f"{name} was prepared with the prompt {prepared.manifest.prompt!r}. Leave out prompt.")
+    if config.val_fraction not in (prepared.manifest.val_fraction, Config.model_fields["val_fraction"].default):
+        raise UserError(f"{name} is split already, with val_fraction {prepared.manifest.val_fraction}. Leave that out.")
     if config.max_length and config.max_length < prepared.manifest.longest:
         raise UserError(
             f"{name} has examples of {prepared.manifest.longest:,} tokens. Prepare it with this max_length."

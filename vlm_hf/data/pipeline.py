@@ -19,12 +19,23 @@ from vlm_hf.config import Config
 from vlm_hf.data.download import is_url
 from vlm_hf.data.encoding import Encoder
 from vlm_hf.data.entries import Entry
-from vlm_hf.data.intake import Intake, Tally
-from vlm_hf.data.prepared import MANIFEST, Manifest, Prepared, column, is_prepared, open_prepared, read_manifest
+from vlm_hf.data.intake import Intake
+from vlm_hf.data.prepared import (
+    IMAGE_KEYS,
+    MANIFEST,
+    Manifest,
+    Prepared,
+    column,
+    is_prepared,
+    open_prepared,
+    read_manifest,
+)
 from vlm_hf.data.signature import signature
 from vlm_hf.data.split import split
+from vlm_hf.data.tally import Tally
 from vlm_hf.errors import UserError
 from vlm_hf.files import PACKAGE, atomic_folder, cache_dir, digest, locked, read_json, write_json
+from vlm_hf.modeling.grounded import knows_geometry
 from vlm_hf.record import Dropped
 
 log = logging.getLogger(__name__)
@@ -75,7 +86,7 @@ def _fingerprint(inputs: list[Input], config: Config, processor: ProcessorMixin,
         )
         for item in inputs
     ]
-    settings = config.model_dump(include={"prompt", "max_length", "max_tiles", "max_examples", "max_unusable"})
+    settings = config.model_dump(include=IMAGE_KEYS | {"prompt", "max_length", "max_examples", "max_unusable"})
     encoding = [processor.tokenizer.backend_tokenizer.to_str(), processor.chat_template, signature(processor)]
     code = [path.read_text("utf-8") for part in ("sources", "data") for path in sorted((PACKAGE / part).glob("*.py"))]
     return digest(described, settings, encoding, processor.image_processor.to_dict(), context, code)
@@ -121,7 +132,7 @@ def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str
         for item in inputs:
             source, tally = item.entry.source, Tally(item.entry.source.name, dropped)
             if item.ready:
-                shards += _prepared_shards(item, config.max_examples)
+                shards += _prepared_shards(item, config)
                 continue
             limit = None if item.official and config.data else config.max_examples
             shards += [(shard, item.official) for shard in intake.shards(source, tally, limit) if len(shard)]
@@ -148,13 +159,21 @@ def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str
     shutil.rmtree(draft / "shards", ignore_errors=True)
     processor.save_pretrained(draft)
     write_json(draft / "report.json", {"sources": {name: tally.summary() for name, tally in tallies.items()}})
+    templates = {
+        (item.ready.manifest if item.ready else item.entry.source).caption_template
+        for item in inputs
+        if not item.official
+    }
     manifest = Manifest(
         fingerprint=fingerprint,
         content=digest(intake.content.hexdigest(), [item.ready.manifest.content for item in inputs if item.ready]),
         model=_public_name(config),
         encoding=signature(processor),
         prompt=intake.prompt,
-        max_tiles=config.max_tiles,
+        caption_template=templates.pop() if len(templates) == 1 else None,
+        val_fraction=config.val_fraction,
+        image_settings=config.model_dump(include=IMAGE_KEYS),
+        grounded=knows_geometry(processor.tokenizer),
         shares=_all_shares([item for item in inputs if not item.official]),
         examples={name: len(rows) for name, rows in splits.items()},
         longest=max([intake.longest, *(item.ready.manifest.longest for item in inputs if item.ready)]),
@@ -168,13 +187,17 @@ def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str
     (draft / IMAGE_LIST).write_text(json.dumps(listing))
 
 
-def _prepared_shards(item: Input, limit: int | None) -> list[tuple[Dataset, bool]]:
+def _prepared_shards(item: Input, config: Config) -> list[tuple[Dataset, bool]]:
     assert item.ready
     splits = item.ready.splits
     if item.official:
         return [(splits["validation" if "validation" in splits else "train"], True)]
-    train = splits["train"].take(min(limit or len(splits["train"]), len(splits["train"])))
-    return [(train, False), *([(splits["validation"], True)] if "validation" in splits else [])]
+    train = splits["train"].take(min(config.max_examples or len(splits["train"]), len(splits["train"])))
+    if "validation" not in splits:
+        return [(train, False)]
+    if config.eval_data:
+        log.info(f"eval_data replaces the {len(splits['validation']):,} held-out examples of {item.ready.folder}.")
+    return [(train, False), *[(splits["validation"], True)] * (not config.eval_data)]
 
 
 def _shares(item: Input) -> dict[str, float]:

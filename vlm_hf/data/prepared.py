@@ -17,6 +17,7 @@ from vlm_hf.files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
+IMAGE_KEYS = {"max_tiles", "max_tiles_of_several", "pad_images", "image_bounds"}
 TEXT, NUMBER = Value("string"), Value("int32")
 FEATURES = Features(
     {
@@ -30,6 +31,8 @@ FEATURES = Features(
         "image_sizes": List(List(NUMBER)),  # width and height
         "question": TEXT,  # the first prompt
         "answer": TEXT,  # the last answer, which evaluation generates
+        "boxes": List(List(Value("float32"))),  # x1, y1, x2, y2, as fractions of the upright first image
+        "masks": List({"counts": TEXT, "ignore": TEXT, "phrase": TEXT}),  # COCO's run lengths, at that image's size
         "input_ids": List(NUMBER),
         "labels": List(NUMBER),
     }
@@ -43,7 +46,10 @@ class Manifest(BaseModel):
     model: str  # whose processor encoded it
     encoding: dict[str, str]  # see `signature`
     prompt: str
-    max_tiles: int | None
+    caption_template: str | None  # if all sources have the same
+    val_fraction: float
+    image_settings: dict[str, int | None]  # the values of IMAGE_KEYS
+    grounded: bool  # its tokenizer has the tokens for boxes and masks
     shares: dict[str, float] | None
     examples: dict[str, int]  # in each split
     longest: int  # tokens in the longest example

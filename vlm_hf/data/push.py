@@ -1,5 +1,6 @@
 """A prepared folder to the Hub, with no local path or secret in it."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from datasets import Dataset, DatasetDict
-from huggingface_hub import DatasetCard, HfApi, get_token
+from huggingface_hub import DatasetCard, HfApi, RepoUrl, get_token
 from transformers import AutoProcessor
 
 from vlm_hf.data.download import is_url, without_secrets
@@ -50,14 +51,15 @@ def push(prepared: Prepared, repo: str, public: bool = False, with_images: bool 
         write_json(about / MANIFEST, manifest | {"parts": parts_of(info)})
         processor = AutoProcessor.from_pretrained(prepared.folder)
         processor.save_pretrained(about / "processor")
+        scrub_paths(about / "processor")
         card = DatasetCard.load(api.hf_hub_download(repo, "README.md", repo_type="dataset", revision=info.sha))
         facts = {"repo": repo, "prepared": prepared, "processor": type(processor).__name__, "with_images": with_images}
         (about / "README.md").write_text(f"---\n{card.data}\n---\n{render('card.md', **facts)}", encoding="utf-8")
         api.upload_folder(repo_id=repo, repo_type="dataset", folder_path=about, commit_message="Describe the dataset")
-    return url
+    return str(url)
 
 
-def claim_repo(repo: str, kind: str, public: bool) -> str:
+def claim_repo(repo: str, kind: str, public: bool) -> RepoUrl:
     """Create the repository if need be. The client would push to a public one even when told `private=True`."""
     if not get_token():
         raise UserError("Pushing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
@@ -66,7 +68,17 @@ def claim_repo(repo: str, kind: str, public: bool) -> str:
         if not public and not HfApi().repo_info(url.repo_id, repo_type=kind).private:
             flag = "--public" if kind == "dataset" else "--hub_private_repo false"
             raise UserError(f"{url.repo_id} exists and is public. Choose another name, or publish there with {flag}.")
-    return str(url)
+    return url
+
+
+def scrub_paths(folder: Path) -> None:
+    """Cut each absolute path in a model's or a processor's settings down to its last part."""
+
+    def scrubbed(values: dict) -> dict:
+        return {key: os.path.basename(v) if isinstance(v, str) and os.path.isabs(v) else v for key, v in values.items()}
+
+    for path in folder.rglob("*config.json"):
+        write_json(path, json.loads(path.read_bytes(), object_hook=scrubbed))
 
 
 def _rows(split: Dataset, root: str, with_images: bool) -> Iterator[dict]:

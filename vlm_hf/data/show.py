@@ -7,6 +7,7 @@ import numpy as np
 from transformers import AutoProcessor
 
 from vlm_hf.data.embeddings import holder
+from vlm_hf.data.geometry import stored_masks
 from vlm_hf.data.images import open_image
 from vlm_hf.data.layout import Strand, grow_trees, pack
 from vlm_hf.data.loading import describe
@@ -15,6 +16,7 @@ from vlm_hf.data.prepared import Prepared, require_images
 from vlm_hf.families import family_of
 from vlm_hf.modeling.loss import IGNORE
 from vlm_hf.pages import render, thumbnail
+from vlm_hf.pages.overlay import overlay
 
 MEASURED = 2000  # the figures are for this many examples at the start of an epoch
 
@@ -91,9 +93,13 @@ class Overview:
         return list(filter(None, chain(*zip_longest(*(rows.values() for rows in by_source.values())))))[:count]
 
 
-def thumbnails(example: dict) -> list[str]:
-    """An example's first pictures. Embeddings have none."""
-    return [thumbnail(open_image(image)) for image in example["images"][:4] if holder(image) == image]
+def thumbnails(example: dict, masks: list | None = None) -> list[str]:
+    """An example's first pictures, with its boxes, and its masks or those given. Embeddings have none."""
+    images = [open_image(image) for image in example["images"][:4] if holder(image) == image]
+    masks = list(filter(None, stored_masks(example))) if masks is None else masks
+    if example["boxes"] or masks:
+        images[0] = overlay(images[0], example["boxes"], masks)
+    return [thumbnail(image) for image in images]
 
 
 def _printable(text: str) -> str:

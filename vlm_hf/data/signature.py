@@ -35,7 +35,8 @@ def require_same_encoding(prepared: Prepared, processor: ProcessorMixin, name: s
     manifest = prepared.manifest
     for aspect, value in signature(processor).items():
         if manifest.encoding.get(aspect) != value:
+            made = [manifest.model, *(f"{key} {value}" for key, value in manifest.image_settings.items() if value)]
             raise UserError(
-                f"{name} was prepared with another {aspect} than this model's (for {manifest.model}, with max_tiles "
-                f"{manifest.max_tiles or 'unset'}). Train that model with those settings, or prepare the data again."
+                f"{name} was prepared with another {aspect} than this model's (for {', '.join(made)}). "
+                "Train that model with those settings, or prepare the data again."
             )

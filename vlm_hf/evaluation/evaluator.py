@@ -1,6 +1,6 @@
 """Held-out loss and generated answers, on one rank or several."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -14,11 +14,14 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from vlm_hf.config import Config
 from vlm_hf.data.collator import DataCollatorForVis2Seq
-from vlm_hf.data.encoding import Encoder
-from vlm_hf.evaluation.questions import Question, grade
+from vlm_hf.data.encoding import Encoder, before_last_answer
+from vlm_hf.data.geometry import from_sam_grid
+from vlm_hf.evaluation.questions import Answer, Question, grade
 from vlm_hf.modeling.cache import FeatureCache
 from vlm_hf.modeling.checkpoints import unwrapped
 from vlm_hf.modeling.forward import FastForward
+from vlm_hf.modeling.grounded import is_grounded
+from vlm_hf.modeling.grounded_forward import GroundedForward
 from vlm_hf.modeling.loss import IGNORE
 
 
@@ -34,7 +37,9 @@ class Evaluator:
         dtype: torch.dtype,
     ) -> None:
         self.model, self.collator, self.config, self.args, self.dtype = unwrapped(model), collator, config, args, dtype
-        self.forward = FastForward(self.model, collator.family, args.label_smoothing_factor)
+        self.weights = {f"{term}_loss": getattr(config, f"{term}_loss_weight") for term in ("text", "bce", "dice")}
+        parts = self.model, collator.family, args.label_smoothing_factor
+        self.forward = GroundedForward(*parts, self.weights) if is_grounded(self.model.config) else FastForward(*parts)
         self.in_step = is_deepspeed_zero3_enabled()  # all ranks must call the same modules equally often
         collator.fast = bool(collator.family.model_types)
         collator.always_an_image = self.forward.images_learn or self.in_step
@@ -43,7 +48,7 @@ class Evaluator:
     def use_cache(self, cache: FeatureCache) -> None:
         self.forward.cache = self.collator.cache = cache
 
-    def evaluate(self, questions: Sequence[Question]) -> tuple[dict[str, float], list[str]]:
+    def evaluate(self, questions: Sequence[Question]) -> tuple[dict[str, float], list[Answer]]:
         scores = self.losses(questions)
         if self.args.prediction_loss_only:
             return scores, []
@@ -51,7 +56,7 @@ class Evaluator:
         return scores | grade(questions, answers), answers
 
     def losses(self, questions: Sequence[Question]) -> dict[str, float]:
-        """The mean over labelled tokens, of all sources and of each."""
+        """The loss of all sources, with its terms if it has several, and that of each source."""
         batches = []
         for _, same_source in groupby(questions, lambda question: question.source):
             batches += self._batched([(question.dataset, row) for question in same_source for row in question.rows])
@@ -60,32 +65,59 @@ class Evaluator:
             for rows in self._my_share(batches, "Held-out loss"):
                 examples = [dataset[row] for dataset, row in rows]
                 batch = send_to_device(self.collator(examples), self.args.device)
-                loss = self.model(**batch, num_items_in_batch=1)["loss"].item()
-                if examples:
-                    mine.append((examples[0]["source"], loss, int((batch["labels"] != IGNORE).sum())))
-        sums: Counter[str] = Counter()
-        tokens: Counter[str] = Counter()
-        for source, loss, count in gather_object(mine):
-            for key in ("loss", f"{source}_loss"):
-                sums[key] += loss
-                tokens[key] += count
-        return {key: sums[key] / tokens[key] for key in sorted(sums) if key == "loss" or len(sums) > 2}
+                sums = self.model(**batch, num_items_in_batch=1, masks_in_step=1)
+                sums = {term: sums[term].item() for term in self.weights if term in sums} or {
+                    "loss": sums["loss"].item()
+                }
+                sums |= {
+                    "tokens": int((batch["labels"] != IGNORE).sum()),
+                    "masks": sum(len(e["masks"]) for e in examples),
+                }
+                mine += [(example["source"], sums) for example in examples[:1]]
+        totals: dict[str, Counter] = defaultdict(Counter)
+        for source, sums in gather_object(mine):
+            for key in ("", source):
+                totals[key].update(sums)
+        scores = self._means(totals.pop(""))
+        return scores | {
+            f"{name}_loss": self._means(totals[name])["loss"] for name in sorted(totals) if len(totals) > 1
+        }
 
-    def answer(self, examples: Sequence[dict]) -> list[str]:
+    def _means(self, sums: Counter) -> dict[str, float]:
+        if "loss" in sums:
+            return {"loss": sums["loss"] / sums["tokens"]}
+        counts = {term: sums["tokens" if term == "text_loss" else "masks"] for term in self.weights}
+        terms = {term: sums[term] / count for term, count in counts.items() if count}
+        named = {f"loss_{term.removesuffix('_loss')}": value for term, value in terms.items()}
+        return {"loss": sum(self.weights[term] * value for term, value in terms.items()), **named}
+
+    def answer(self, examples: Sequence[dict]) -> list[Answer]:
         """Generate the last answer of each example from what comes before it."""
         by_length = sorted(range(len(examples)), key=lambda number: -len(examples[number]["input_ids"]))
-        mine: list[tuple[int, str]] = []
+        mine: list[tuple[int, Answer]] = []
         with self._inference():
             for numbers in self._my_share(self._batched(by_length), "Generating"):
-                mine += zip(numbers, self._generate([examples[number] for number in numbers]), strict=False)
-        return [answer for _, answer in sorted(gather_object(mine))]
+                batch = [examples[number] for number in numbers]
+                generated = self._generate(batch)[: len(batch)]
+                answers = [Answer(self._text(ids)) for ids in generated]
+                if self.collator.geometry:
+                    self._draw_masks(batch, generated, answers)
+                mine += zip(numbers, answers, strict=True)
+        return [answer for _, answer in sorted(gather_object(mine), key=lambda pair: pair[0])]
 
-    def _generate(self, examples: list[dict]) -> list[str]:
+    def _text(self, ids: list[int]) -> str:
+        return self.collator.processor.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def _generate(self, examples: list[dict]) -> list[list[int]]:
         batch = send_to_device(self.collator.prompts(examples), self.args.device)
         width = batch["input_ids"].shape[1]
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 2**31
         if "pictures" in batch:
             batch = self.model(**batch) | {"attention_mask": batch["attention_mask"]}
+        inputs_only = [
+            self.collator.family.slot_id,
+            *([self.collator.geometry.box_id] if self.collator.geometry else []),
+        ]
         output = self.collator.family.generator(self.model).generate(
             **batch,
             max_new_tokens=max(min(self.config.max_new_tokens, context - width), 1),
@@ -94,13 +126,35 @@ class Evaluator:
             use_cache=True,
             eos_token_id=self.stop_ids,
             pad_token_id=self.collator.pad_id,
+            suppress_tokens=inputs_only,
             synced_gpus=self.in_step and self.args.world_size > 1,
         )
-        answers = []
-        for ids in (output[:, width:] if "input_ids" in batch else output).tolist():
-            end = next((place for place, token in enumerate(ids) if token in self.stop_ids), len(ids))
-            answers.append(self.collator.processor.tokenizer.decode(ids[:end], skip_special_tokens=True).strip())
-        return answers
+        rows = (output[:, width:] if "input_ids" in batch else output).tolist()
+        return [ids[: next((n for n, token in enumerate(ids) if token in self.stop_ids), len(ids))] for ids in rows]
+
+    def _draw_masks(self, examples: list[dict], generated: list[list[int]], answers: list[Answer]) -> None:
+        """Pass over the generated answers once more, for the mask and the phrase of each [SEG] in them."""
+        assert self.collator.geometry
+        _, seg, opening, *_ = self.model.config.grounding["token_ids"]
+        replays = []
+        for example, ids, answer in zip(examples, generated, answers, strict=True):
+            if seg in ids and example["images"]:
+                prompt = before_last_answer(example["input_ids"], example["labels"]).tolist()
+                masks = [{"counts": "", "ignore": ""}] * ids.count(seg)
+                row = {"input_ids": prompt + ids, "labels": [IGNORE] * len(prompt) + ids, "masks": masks}
+                replays.append(example | row | {"answer": answer, "generated": ids})
+        if not replays and not self.in_step:
+            return
+        batch, in_order = self.collator.arrange(replays)
+        logits = iter(self.model(**send_to_device(batch, self.args.device))["mask_logits"])
+        for example in (example for example in in_order if "generated" in example):
+            start = None
+            for place, token in enumerate(example["generated"]):
+                start = place if token == opening else start
+                if token == seg:
+                    phrase, start = self._text(example["generated"][place if start is None else start : place]), None
+                    mask = from_sam_grid(next(logits), example["image_sizes"][0], self.collator.geometry.input_side)
+                    example["answer"].masks.append((phrase, mask))
 
     def _batched(self, items: list) -> list[list]:
         size = self.args.per_device_eval_batch_size

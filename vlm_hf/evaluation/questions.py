@@ -8,13 +8,27 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from vlm_hf.data.geometry import stored_masks
 from vlm_hf.data.mixture import picture_names
 from vlm_hf.data.prepared import column
 from vlm_hf.errors import UserError
-from vlm_hf.evaluation.metrics import score
+from vlm_hf.evaluation.mask_metrics import Grounded, grounded_scores, segment_scores
+from vlm_hf.evaluation.metrics import METRICS, score
 from vlm_hf.files import write_json
 
-METRICS_OF_TASK = {"caption": ("cider", "bleu4", "rouge_l"), "dialogue": ("exact_match", "rouge_l")}
+METRICS_OF_TASK = {
+    "caption": ("cider", "bleu4", "rouge_l"),
+    "dialogue": ("exact_match", "rouge_l"),
+    "region": ("cider", "exact_match"),
+    "segment": ("segment",),
+    "grounded_caption": ("cider", "grounded"),
+}
+
+
+@dataclass
+class Answer:
+    text: str
+    masks: Grounded = field(default_factory=list)  # a phrase, perhaps empty, and a mask for each [SEG]
 
 
 @dataclass
@@ -35,13 +49,15 @@ class Question:
 
 def pose(dataset: Dataset, max_examples: int | None = None) -> list[Question]:
     """The questions, by source and picture. A source stops at the first whole question that reaches `max_examples`."""
-    columns = [column(dataset, name) for name in ("source", "task", "id", "record", "answer")]
+    columns = [column(dataset, name) for name in ("source", "task", "id", "record", "answer", "boxes")]
     questions: dict[tuple, Question] = {}
-    for row, (picture, source, task, id, record, answer) in enumerate(
-        zip(picture_names(dataset), *columns, strict=True)
-    ):
-        key = (source, picture, task, record) if task == "caption" else (source, picture, task, id, row)
-        question = questions.setdefault(key, Question(key[3], source, task, dataset=dataset))
+    for row, (picture, *facts) in enumerate(zip(picture_names(dataset), *columns, strict=True)):
+        source, task, id, record, answer, boxes = facts
+        # The captions of one image, or the descriptions of one box, are the references of one question.
+        key = (source, picture, task, {"caption": record, "region": str(boxes)}.get(task, f"{id} {row:012}"))
+        question = questions.setdefault(
+            key, Question(record if task == "caption" else id, source, task, dataset=dataset)
+        )
         question.references.append(answer)
         question.rows.append(row)
     taken: Counter[str] = Counter()
@@ -53,31 +69,51 @@ def pose(dataset: Dataset, max_examples: int | None = None) -> list[Question]:
     return kept
 
 
-def grade(questions: Sequence[Question], answers: Sequence[str]) -> dict[str, float]:
+def grade(questions: Sequence[Question], answers: Sequence[Answer]) -> dict[str, float]:
     """Each metric over the questions that it applies to, and for each source if there are several."""
     pairs = defaultdict(list)
     several = len({question.source for question in questions}) > 1
     for question, answer in zip(questions, answers, strict=True):
         for metric in METRICS_OF_TASK[question.task]:
             for prefix in ["", f"{question.source}_"][: 1 + several]:
-                pairs[prefix, metric].append((answer, question.references))
+                pairs[prefix, metric].append((question, answer))
     return {
-        prefix + metric: score([metric], [answer for answer, _ in items], [refs for _, refs in items])[metric]
-        for (prefix, metric), items in sorted(pairs.items())
+        prefix + name: value
+        for prefix, metric in sorted(pairs)
+        for name, value in _scores(metric, *zip(*pairs[prefix, metric], strict=True)).items()
     }
 
 
-def write_predictions(path: Path, questions: Sequence[Question], answers: Sequence[str]) -> None:
+def _scores(metric: str, questions: Sequence[Question], answers: Sequence[Answer]) -> dict[str, float]:
+    if metric in METRICS:
+        return score([metric], [answer.text for answer in answers], [question.references for question in questions])
+    examples = [question.examples()[0] for question in questions]
+    true: list = [
+        list(zip((mask["phrase"] for mask in row["masks"]), stored_masks(row), strict=True)) for row in examples
+    ]
+    if metric == "grounded":
+        return grounded_scores([answer.masks for answer in answers], true)
+    predicted = [answer.masks[0][1] if answer.masks else None for answer in answers]
+    return segment_scores(
+        predicted, [masks[0][1] for masks in true], [stored_masks(row, "ignore")[0] for row in examples]
+    )
+
+
+def write_predictions(path: Path, questions: Sequence[Question], answers: Sequence[Answer]) -> None:
     several = len({question.source for question in questions}) > 1
     entries = []
     for question, answer in zip(questions, answers, strict=True):
         id = int(question.id) if question.id.isdecimal() and str(int(question.id)) == question.id else question.id
-        entry = {"image_id": id, "caption": answer} if question.task == "caption" else {"id": id, "answer": answer}
-        entries.append(entry | ({"source": question.source} if several else {}))
+        names = ("image_id", "caption") if question.task == "caption" else ("id", "answer")
+        entry: dict = dict(zip(names, (id, answer.text), strict=True)) | (
+            {"source": question.source} if several else {}
+        )
+        masks = [{"phrase": phrase, "segmentation": rle} for phrase, rle in answer.masks]
+        entries.append(entry | ({"masks": masks} if masks else {}))
     write_json(path, entries)
 
 
-def read_predictions(path: Path, questions: Iterable[Question]) -> tuple[list[Question], list[str]]:
+def read_predictions(path: Path, questions: Iterable[Question]) -> tuple[list[Question], list[Answer]]:
     """The questions that the file answers, with its answers."""
     shape = 'a JSON list of {"image_id": ..., "caption": ...}, or of {"id": ..., "answer": ...} for dialogues'
     try:
@@ -100,5 +136,7 @@ def read_predictions(path: Path, questions: Iterable[Question]) -> tuple[list[Qu
         if not unanswered:
             fault = "is answered twice. Keep one" if matches else "is not in the data. Give the data that it is for"
             raise UserError(f"{path}: entry {number}, id {name}, {fault}.")
+        if unanswered[0].task in ("segment", "grounded_caption"):
+            raise UserError(f"{path}: only text is scored from a file, and id {name} has masks. Use --model.")
         answered[id(unanswered[0])] = unanswered[0], answer
-    return [question for question, _ in answered.values()], [answer for _, answer in answered.values()]
+    return [question for question, _ in answered.values()], [Answer(text) for _, text in answered.values()]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_hf.data.show import thumbnails
-from vlm_hf.evaluation.questions import Question
+from vlm_hf.evaluation.questions import Answer, Question
 from vlm_hf.pages import render
 
 CARDS = 12
@@ -40,7 +40,7 @@ def write_report(
     results: dict[str, float],
     history: list[dict[str, float]],
     questions: Sequence[Question],
-    answers: dict[str, list[str]],
+    answers: dict[str, list[Answer]],
     settings: dict[str, Any],
 ) -> None:
     by_source = [list(numbers) for _, numbers in groupby(range(len(questions)), lambda n: questions[n].source)]
@@ -48,10 +48,13 @@ def write_report(
     cards = []
     for number in shown:
         question, [example, *_] = questions[number], questions[number].examples()
-        texts = [("first question", example["question"])] if question.task != "caption" else []
+        texts = [("asked", example["question"])] if question.task != "caption" else []
         for label, prefix in (("before", "baseline"), ("after", "eval")):
-            texts += [(label, answers[prefix][number])] if answers.get(prefix) else []
+            texts += [(label, answers[prefix][number].text)] if answers.get(prefix) else []
         images = thumbnails(example)
+        if example["masks"] and answers.get("eval"):
+            images = [*thumbnails(example, [mask for _, mask in answers["eval"][number].masks]), *images]
+            texts.insert(0, ("masks", "the model's, then the true ones"))
         cards.append({"images": images, "texts": [*texts, ("reference", question.references[0])]})
     page = render(
         "report.html",

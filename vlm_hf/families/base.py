@@ -1,5 +1,6 @@
 """What a model family answers for. These defaults ask transformers, and so suit a model that has no file here."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,8 +13,10 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from vlm_hf.errors import UserError
 
+log = logging.getLogger(__name__)
+
 Size = tuple[int, int]  # width, height
-Part = Literal["projector", "language", "vision"]
+Part = Literal["projector", "language", "vision", "grounding"]
 LAYER = re.compile(r"\.(?:layers?|blocks)\.(\d+)\.")  # in a parameter's name
 
 
@@ -60,11 +63,19 @@ class Family:
 
     def limit_tiles(self, max_tiles: int) -> None:
         """Change the processor so that it cuts an image into at most `max_tiles` tiles."""
-        raise UserError(f"max_tiles does not apply to {type(self.processor).__name__}. Leave it out.")
+        log.info(f"max_tiles has no effect on {type(self.processor).__name__}.")
 
     def limit_tiles_of_several(self, max_tiles: int) -> None:
         """The same, for the examples that have more than one image."""
         raise UserError(f"max_tiles_of_several does not apply to {type(self.processor).__name__}. Leave it out.")
+
+    def keep_whole_view(self) -> None:
+        """Change the processor so that one tile shows all of an image and nothing else, as boxes need."""
+        raise UserError(f"Boxes and masks need a LLaVA-style or SmolVLM model, not {type(self.processor).__name__}'s.")
+
+    def whole_views(self, tokens: list[int]) -> list[int]:
+        """Which of the tiles that `see` gives the tower is each image's whole view."""
+        return list(range(len(tokens)))
 
     @property
     def encoder_decoder(self) -> bool:
@@ -136,6 +147,10 @@ class Family:
     def tower(self, model: PreTrainedModel) -> torch.nn.Module:
         return model.get_encoder(modality="image")
 
+    def tower_depth(self, model: PreTrainedModel) -> int:
+        """How many of the tower's layers `see` runs."""
+        return model.config.vision_config.num_hidden_layers
+
     def language_model(self, model: PreTrainedModel) -> torch.nn.Module:
         """The decoder without its head."""
         return model.get_decoder()
@@ -147,8 +162,11 @@ class Family:
     def parts(self, model: PreTrainedModel) -> dict[str, Part | None]:
         """The part that each parameter belongs to, by name, or None for one that the loss never reaches."""
         language = [*self.language_model(model).parameters(), *model.get_output_embeddings().parameters()]
-        owners: dict[int, Part] = {id(weight): "language" for weight in language}
+        owners: dict[int, Part | None] = {id(weight): "language" for weight in language}
         owners |= {id(weight): "vision" for weight in self.tower(model).parameters()}
+        for name, weight in model.grounding.named_parameters() if hasattr(model, "grounding") else ():
+            frozen = name.startswith("sam.") and not name.startswith("sam.mask_decoder.")
+            owners[id(weight)] = None if frozen else "grounding"
         return {
             name: "projector"
             if any(word in name for word in self.projector_in_tower)

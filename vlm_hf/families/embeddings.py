@@ -11,6 +11,7 @@ from vlm_hf.families.llava import Llava
 
 class Embeddings(Llava):
     reads_embeddings = True
+    keep_whole_view = Family.keep_whole_view  # there is no tower to pool a region from
 
     @classmethod
     def claims(cls, processor: ProcessorMixin) -> bool:

@@ -28,6 +28,15 @@ class Llava(Family):
         drops_class_token = self.processor.vision_feature_select_strategy == "default"
         return self.slot * (patches + self.processor.num_additional_image_tokens - drops_class_token)
 
+    def keep_whole_view(self) -> None:
+        resizer = self.processor.image_processor
+        tile = resizer.crop_size if resizer.do_center_crop else resizer.size
+        resizer.size = {"height": tile["height"], "width": tile["width"]}
+        resizer.do_center_crop = resizer.do_pad = False
+
+    def tower_depth(self, model: PreTrainedModel) -> int:
+        return max(_depths(model))
+
     def parts(self, model: PreTrainedModel) -> dict[str, Part | None]:
         return without_unused_layers(super().parts(model), model)
 

@@ -25,7 +25,7 @@ class QwenVL(Family):
 
     def limit_tiles(self, max_tiles: int) -> None:
         resizer, pixels = self.processor.image_processor, max_tiles * TILE_TOKENS * self._token_edge**2
-        resizer.size = {edge: min(resizer.size[edge], pixels) for edge in ("shortest_edge", "longest_edge")}
+        resizer.size = {"shortest_edge": min(resizer.size["shortest_edge"], pixels), "longest_edge": pixels}
 
     def _grid(self, size: Sequence[int]) -> tuple[int, int]:
         """Rows and columns of tokens."""

@@ -1,11 +1,18 @@
 """SmolVLM and Idefics3: a grid of tiles followed by a view of the whole image."""
 
 import math
+from itertools import accumulate
+from typing import Any
 
 import torch
+from PIL import Image
 from transformers import PreTrainedModel
 
 from vlm_hf.families.base import Family, Size
+
+MAX_SIDE = 6  # the tokenizer names no more rows or columns
+# Any image would be enlarged to a full grid, so the stand-in image is known by a size that no real one has.
+BLANK, BLANK_SIZE = Image.new("RGB", (64, 64), "white"), (0, 0)
 
 
 class SmolVLM(Family):
@@ -16,17 +23,32 @@ class SmolVLM(Family):
     def limit_tiles(self, max_tiles: int) -> None:
         resizer = self.processor.image_processor
         side = math.isqrt(max_tiles - 1)  # one tile is the whole view
-        if side < 2:
-            # The first resize only prepares the grid; the whole view is resized on its own.
-            resizer.do_image_splitting = resizer.do_resize = False
-        else:
-            edge = min(resizer.size["longest_edge"], side * resizer.max_image_size["longest_edge"])
-            resizer.size = {"longest_edge": edge}
+        # The first resize only prepares the grid; the whole view is resized on its own.
+        resizer.do_image_splitting = resizer.do_resize = side > 1
+        if side > 1:
+            resizer.size = {"longest_edge": min(side, MAX_SIDE) * resizer.max_image_size["longest_edge"]}
 
     def expand(self, size: Size, several: bool) -> str:
-        width, height = size
-        _, rows, columns = self.processor.image_processor.get_number_of_image_patches(height, width, {})
+        rows = columns = 0
+        if size != BLANK_SIZE:
+            _, rows, columns = self.processor.image_processor.get_number_of_image_patches(*size[::-1], {})
         return self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+
+    def blank(self) -> tuple[Any, Size]:
+        return BLANK, BLANK_SIZE
+
+    def pixel_inputs(self, images: list[list[Image.Image]]) -> dict[str, torch.Tensor]:
+        if images[0][0] is BLANK:
+            return dict(
+                self.processor.image_processor(images, do_image_splitting=False, do_resize=False, return_tensors="pt")
+            )
+        return super().pixel_inputs(images)
+
+    def keep_whole_view(self) -> None:
+        """The last tile always is one."""
+
+    def whole_views(self, tokens: list[int]) -> list[int]:
+        return [end // self.processor.image_seq_len - 1 for end in accumulate(tokens)]
 
     def see(self, model: PreTrainedModel, pixels: dict[str, torch.Tensor], tokens: list[int]) -> list[torch.Tensor]:
         tiles = pixels["pixel_values"].flatten(0, 1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,20 +12,29 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import deepspeed
 from transformers.utils import cached_file
 
 from vlm_hf.errors import UserError
 from vlm_hf.files import write_json
+from vlm_hf.modeling.grounded import GROUNDED, is_grounded
 
 RUN_FILE = "vlm_hf.json"  # marks a model that we trained, and holds its prompt
 BASE = "base"  # the folder in a run that holds the model it started from, if that exists nowhere else
+MODEL_FILES = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|((adapter|generation|(pre)?processor|tokenizer)_)?config\.json"
+    rf"|tokenizer\.(json|model)|chat_template\.jinja|qformer_tokenizer|{re.escape(RUN_FILE)}"
+)
 
 
 @contextmanager
 def model_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except ImportError as error:
+        raise UserError(f"{name} needs a package that is not installed: {str(error).strip()}") from error
+    except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         if os.path.isdir(name):
             raise UserError(f"{name} does not load as a model: {cause} If it is a run, let it finish.") from error
@@ -32,6 +42,18 @@ def model_errors(name: str) -> Iterator[None]:
             f"{name} is not a folder, and does not load from the Hub: {cause}\n"
             "Check the name and the network; a gated or private model needs `hf auth login`."
         ) from error
+
+
+@contextmanager
+def whole_models() -> Iterator[None]:
+    """Under ZeRO-3, transformers would spread over all ranks a model that one rank loads for itself."""
+    settings = deepspeed._hf_deepspeed_config_weak_ref  # it has a public setter, but no getter
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if settings and settings():
+            deepspeed.set_hf_deepspeed_config(settings())
 
 
 def optional_text(name: str, file: str) -> str | None:
@@ -48,8 +70,22 @@ def optional_json(name: str, file: str) -> dict[str, Any] | None:
         return json.loads(optional_text(name, file) or "null")
 
 
-def write_run_file(folder: Path, prompt: str) -> None:
-    write_json(folder / RUN_FILE, {"format_version": 1, "prompt": prompt})
+def write_run_file(folder: Path, prompt: str, caption_template: str | None) -> None:
+    write_json(folder / RUN_FILE, {"format_version": 1, "prompt": prompt, "caption_template": caption_template})
+
+
+def run_file(name: str | None) -> dict[str, Any]:
+    """How a model of ours was asked for captions. Empty for any other model."""
+    if name and os.path.isdir(name) and (folder := Path(name).resolve()).name.startswith("checkpoint-"):
+        name = str(folder.parent)
+    return (optional_json(name, RUN_FILE) if name else None) or {}
+
+
+def drop_idle_sampling(model: PreTrainedModel) -> None:
+    """Vicuna and others set a temperature without turning sampling on, and transformers refuses to save that."""
+    settings = getattr(model, "generation_config", None)
+    if settings and not settings.do_sample:
+        settings.temperature = settings.top_p = settings.top_k = None
 
 
 def base_of(name: str) -> str | None:
@@ -58,7 +94,7 @@ def base_of(name: str) -> str | None:
     if adapter is None:
         return None
     base = adapter["base_model_name_or_path"]
-    if os.path.isabs(base) and Path(base).name == BASE:  # it moves with the run
+    if Path(base).name == BASE and (base == BASE or os.path.isabs(base)):  # it moves with the run
         folder = Path(name if os.path.isdir(name) else snapshot_download(name, allow_patterns=f"{BASE}/*")).resolve()
         return str(next((run / BASE for run in (folder, folder.parent) if (run / BASE).is_dir()), base))
     return base
@@ -73,14 +109,15 @@ def model_config(name: str) -> PreTrainedConfig:
 def load_weights(name: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel | PeftModel:
     base = base_of(name)
     source = base or name
+    config = model_config(source)
+    kind = GROUNDED[config.model_type] if is_grounded(config) else AutoModelForImageTextToText
     with model_errors(source):
         source = os.path.abspath(source) if os.path.isdir(source) else source
         options = {key: value for key, value in options.items() if value is not None}
-        model, loaded = AutoModelForImageTextToText.from_pretrained(
-            source, dtype=dtype, output_loading_info=True, **options
-        )
+        model, loaded = kind.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)
         if missing := sorted(loaded["missing_keys"]):
             raise UserError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
+        drop_idle_sampling(model)
         return PeftModel.from_pretrained(model, name) if base else model
 
 

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from vlm_hf.errors import UserError
-from vlm_hf.modeling.checkpoints import model_config, model_errors
+from vlm_hf.modeling.checkpoints import drop_idle_sampling, model_config, model_errors
 
 
 def tower_config(name: str) -> PreTrainedConfig:
@@ -42,6 +42,7 @@ def load_language_model(name: str, vocabulary: int) -> PreTrainedModel:
     """The model with room for the new tokens, and a head that is a bare matrix, as LLaVA's is."""
     with model_errors(name):
         model = AutoModelForCausalLM.from_pretrained(name)
+    drop_idle_sampling(model)
     if getattr(model.config, "final_logit_softcapping", None):
         raise UserError(f"{name} caps its logits, which transformers' LLaVA cannot do. Choose another text_model.")
     head = model.get_output_embeddings()
@@ -55,12 +56,17 @@ def load_language_model(name: str, vocabulary: int) -> PreTrainedModel:
         head.weight, head.bias = torch.nn.Parameter((weight * scale).to(head.weight.dtype)), None
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
+    make_room(model, vocabulary)
+    return model
+
+
+@torch.no_grad()
+def make_room(model: PreTrainedModel, vocabulary: int) -> None:
     known = model.get_input_embeddings().num_embeddings
     if vocabulary > known:
         model.resize_token_embeddings(vocabulary, pad_to_multiple_of=64, mean_resizing=False)
         for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
             table[known:] = table[:known].mean(0)  # so that the new tokens are no likelier than the average one
-    return model
 
 
 def _fold_bias(model: PreTrainedModel, head: torch.nn.Linear, name: str) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """A model's processor with the run's settings applied. No weights are loaded here."""
 
+import re
+from datetime import date
 from pathlib import Path
 
 from transformers import (
@@ -16,9 +18,12 @@ from vlm_hf.errors import UserError, suggestion
 from vlm_hf.families import family_of
 from vlm_hf.modeling import new_llava
 from vlm_hf.modeling.assemble import assemble_processor
-from vlm_hf.modeling.checkpoints import RUN_FILE, model_config, model_errors, optional_json, optional_text
+from vlm_hf.modeling.checkpoints import model_config, model_errors, optional_text, run_file
+from vlm_hf.modeling.grounded import knows_geometry
+from vlm_hf.modeling.new_grounded import ground_processor
 
 TEMPLATES = Path(__file__).with_name("templates")
+TEMPLATE_DATE = date(2025, 1, 1)
 NAMED_TEMPLATES = ("vicuna", "plain", "question_answer")
 
 
@@ -31,8 +36,7 @@ def prompt_of(config: Config) -> str:
     """The question put to a caption's image: the one given, or the one that the model was trained with."""
     if config.prompt is not None:
         return config.prompt.strip()
-    run = optional_json(config.model, RUN_FILE) if config.model else None
-    return run["prompt"] if run else DEFAULT_PROMPT
+    return run_file(config.model).get("prompt", DEFAULT_PROMPT)
 
 
 def load_processor(config: Config) -> ProcessorMixin:
@@ -49,6 +53,9 @@ def load_processor(config: Config) -> ProcessorMixin:
             template = tokenizer.get_chat_template()
         image = family.marker + ("" if family.images_lead else "\\n")
         processor.chat_template = _template(TEMPLATES / "flatten.jinja").replace("<image>\\n", image) + template
+    if isinstance(processor.chat_template, str):  # today's date would make prepared data and runs expire overnight
+        dated = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+        processor.chat_template = dated.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), processor.chat_template)
     if config.max_tiles:
         family.limit_tiles(config.max_tiles)
     if config.max_tiles_of_several:
@@ -59,6 +66,10 @@ def load_processor(config: Config) -> ProcessorMixin:
         settings = {key: value for key, value in processor.image_processor.to_dict().items() if "_type" not in key}
         settings["do_center_crop"] = bool(settings.get("do_center_crop"))
         processor.image_processor = LlavaImageProcessor(**settings | {"do_pad": True})
+    if knows_geometry(tokenizer):
+        family.keep_whole_view()
+    elif config.mask_model:
+        ground_processor(processor, config)
     return processor
 
 

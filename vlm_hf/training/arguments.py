@@ -11,6 +11,7 @@ import torch
 from accelerate import DistributedType, PartialState
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from vlm_hf.config import Config
 from vlm_hf.errors import UserError, suggestion
@@ -25,6 +26,7 @@ UNSUPPORTED = {
     "use_liger_kernel": "The loss is fused already.",
     "fsdp": "Use --deepspeed zero3.",
     "parallelism_config": "Use --deepspeed zero3.",
+    "hub_strategy": "The model is pushed once, at the end.",
     "average_tokens_across_devices": "The loss is always the mean over a whole step's tokens.",
 }
 
@@ -40,11 +42,18 @@ def training_arguments(config: Config) -> TrainingArguments:
     fields = {field.name: field for field in dataclasses.fields(TrainingArguments)}
     values = {key: _typed(key, fields[key].type, value) for key, value in config.training.items()}
     for key, remedy in UNSUPPORTED.items():
-        if key in values and values[key] != fields[key].default:
+        if key in values and values[key] not in (fields[key].default, "end"):
             raise UserError(f"{key} cannot be changed here. {remedy}")
     if token := values.pop("hub_token", None):  # Trainer would save it with the model
         os.environ["HF_TOKEN"] = token
         del config.training["hub_token"]
+    checkpoint = values.pop("resume_from_checkpoint", "true")
+    if checkpoint.lower() == "false":
+        raise UserError("An unfinished run resumes by itself. To start it afresh, use --overwrite.")
+    if checkpoint.lower() != "true":
+        if not os.path.isfile(os.path.join(checkpoint, "trainer_state.json")):
+            raise UserError(f"resume_from_checkpoint: {checkpoint} is not a checkpoint's folder.")
+        values["resume_from_checkpoint"] = checkpoint
     if values.get("deepspeed") in ("none", "false"):
         del values["deepspeed"]
     values = _for_this_machine(values) | values | {"output_dir": config.output_dir, "remove_unused_columns": False}
@@ -62,6 +71,8 @@ def training_arguments(config: Config) -> TrainingArguments:
         raise UserError("Batch sizes and gradient_accumulation_steps must be at least 1.")
     if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):
         raise UserError("max_steps or num_train_epochs must be above 0. `vlm-hf eval` evaluates without training.")
+    if absent := set(args.report_to) - set(get_available_reporting_integrations()):
+        raise UserError(f"report_to: {absent.pop()} is not installed, or not known to transformers.")
     if args.world_size == 1 and args.device.type == "cuda" and torch.cuda.device_count() > 1:
         log.info("Using one GPU. Start the recipe with `deepspeed` or `torchrun` to use them all.")
     return args

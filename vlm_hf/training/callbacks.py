@@ -1,14 +1,17 @@
-"""A progress bar, and a checkpoint on Ctrl-C."""
+"""What watches a run: a progress bar, a check for divergence, and a checkpoint on Ctrl-C."""
 
 import logging
+import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from vlm_hf.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,29 @@ class Progress(TrainerCallback):
             self.bar.close()
 
 
+class AfterFirstStep(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.pending = [action]
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        while self.pending:
+            self.pending.pop()()
+
+
+class StopIfDiverged(TrainerCallback):
+    """In fp16 an overflow is survived, since its step is skipped, unless it keeps coming."""
+
+    failures = 0
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
+        loss = event["logs"].get("loss", None if args.fp16 else event["logs"].get("train_loss"))
+        if loss is not None:
+            self.failures = 0 if math.isfinite(loss) else self.failures + 1
+        if self.failures >= (3 if args.fp16 else 1):
+            hint = ", or train in fp32 with --fp16 false" if args.fp16 else ""
+            raise UserError(f"The loss was {loss} by step {state.global_step}. Lower learning_rate{hint}.")
+
+
 class SaveOnInterrupt(TrainerCallback):
     """Ctrl-C ends the step, saves a checkpoint and stops. A second Ctrl-C stops at once."""
 
@@ -68,5 +94,5 @@ class SaveOnInterrupt(TrainerCallback):
         control.should_save |= self.interrupted
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self.interrupted:
+        if self.interrupted and state.global_step < state.max_steps:
             raise KeyboardInterrupt

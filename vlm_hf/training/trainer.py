@@ -23,18 +23,17 @@ from vlm_hf.data.prepared import Prepared
 from vlm_hf.data.stream import Stream
 from vlm_hf.errors import UserError
 from vlm_hf.evaluation.evaluator import Evaluator
-from vlm_hf.evaluation.questions import Question, pose
-from vlm_hf.files import digest
+from vlm_hf.evaluation.questions import Answer, Question, pose
+from vlm_hf.files import digest, read_json
 from vlm_hf.modeling.cache import FeatureCache
 from vlm_hf.modeling.checkpoints import unwrapped
 from vlm_hf.modeling.loss import IGNORE
 from vlm_hf.training.arguments import compute_dtype
-from vlm_hf.training.callbacks import Progress, SaveOnInterrupt
+from vlm_hf.training.callbacks import Progress, SaveOnInterrupt, StopIfDiverged
+from vlm_hf.training.run_folder import FEATURES
 from vlm_hf.training.tuning import set_learning_rates
 
 log = logging.getLogger(__name__)
-
-FEATURES = "_features"  # Trainer does not push names that start with an underscore
 
 
 @dataclass
@@ -70,9 +69,11 @@ class Vis2SeqTrainer(Trainer):
             args.eval_on_start = False
             if args.eval_strategy != "no":
                 raise UserError("eval_strategy needs validation data. Set eval_data or val_fraction, or leave it out.")
-        self.answers: dict[str, list[str]] = {}  # to `questions`, as `baseline` and as `eval`
+        self.answers: dict[str, list[Answer]] = {}  # to `questions`, as `baseline` and as `eval`
         self.evaluation_seconds = 0.0
         self._evaluated: tuple[int, dict[str, float]] | None = None
+        self._terms: dict[str, torch.Tensor] = {}
+        self._logged_step = 0
         self._interrupts = SaveOnInterrupt()
         super().__init__(
             model,
@@ -87,7 +88,7 @@ class Vis2SeqTrainer(Trainer):
         self.label_smoother = None  # the fast forward smooths
         for callback in (ProgressCallback, PrinterCallback):
             self.remove_callback(callback)
-        for callback in (Progress(), self._interrupts):
+        for callback in (Progress(), StopIfDiverged(), self._interrupts):
             self.add_callback(callback)
         self.sampler = StepSampler(
             _order(data, config, args.seed if args.data_seed is None else args.data_seed),
@@ -127,10 +128,27 @@ class Vis2SeqTrainer(Trainer):
         )
 
     def get_batch_samples(self, batches: Iterator, count: int, device: torch.device) -> tuple[list, torch.Tensor]:
-        """A step's micro-batches, and its number of labels over all ranks."""
-        step = list(islice(batches, count))
-        labels = torch.tensor(sum(int((batch["labels"] != IGNORE).sum()) for batch in step), device=device)
-        return step, self.accelerator.reduce(labels, "sum")
+        """A step's micro-batches, and its number of labels over all ranks. Each batch is told its number of masks."""
+        # Resumed from its last checkpoint, Trainer would take one step more.
+        step = list(islice(batches, count if self.state.global_step < self.state.max_steps else 0))
+        labels = sum(int((batch["labels"] != IGNORE).sum()) for batch in step)
+        masks = sum(len(batch["pictures"]["geometry"]["targets"]) for batch in step if self.data_collator.geometry)
+        totals = self.accelerator.reduce(torch.tensor([labels, masks], device=device), "sum")
+        return [batch | {"masks_in_step": int(totals[1])} for batch in step], totals[0]
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict, **options: Any) -> torch.Tensor:
+        loss, outputs = super().compute_loss(model, inputs, **options | {"return_outputs": True})
+        for term in (term for term in self.evaluator.weights if term in outputs):
+            self._terms[term] = self._terms.get(term, 0) + outputs[term]
+        return loss
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        """A grounded model's loss is also logged term by term."""
+        if "loss" in logs:
+            steps = self.state.global_step - self._logged_step
+            logs |= {term: self.accelerator.reduce(total, "sum").item() / steps for term, total in self._terms.items()}
+            self._terms, self._logged_step = {}, self.state.global_step
+        super().log(logs, *args, **options)
 
     def num_examples(self, dataloader: DataLoader) -> int:
         return len(self.sampler.mixture)
@@ -149,6 +167,7 @@ class Vis2SeqTrainer(Trainer):
     def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
         if resume_from_checkpoint:  # the checkpoint's log has the baseline
             self.args.eval_on_start = False
+            self._logged_step = read_json(Path(resume_from_checkpoint) / "trainer_state.json")["global_step"]
         with self._interrupts.listening(self.args):
             return super().train(resume_from_checkpoint, **options)
 
@@ -175,6 +194,9 @@ class Vis2SeqTrainer(Trainer):
         with torch.random.fork_rng(devices=[self.args.device] if self.args.device.type == "cuda" else []):
             scores, self.answers[prefix] = self.evaluator.evaluate(self.questions)
         metrics = {f"{prefix}_{name}": value for name, value in scores.items()}
+        best = (self.args.metric_for_best_model or "loss").removeprefix("eval_")
+        if best not in scores:
+            raise UserError(f"metric_for_best_model must be one of {', '.join(scores)}, but is {best}.")
         self.log(dict(metrics))
         self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         self._evaluated = step, metrics

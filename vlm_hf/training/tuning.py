@@ -38,7 +38,7 @@ def load_model(
     model = load_weights(name, dtype, attn_implementation=config.attn_implementation, **quantization)
     family = family_of(processor, model)
     parts = family.parts(model)
-    learning = {name for name, part in parts.items() if part in config.tuned}
+    learning = {name for name, part in parts.items() if part in {*config.tuned, "grounding"}}
     if config.vision_layers:
         tower = {name for name, part in parts.items() if part == "vision"}
         learning -= tower - _last_layers(tower, config.vision_layers)
@@ -46,7 +46,10 @@ def load_model(
         raise UserError(f"This model has no {empty.pop()} that can be tuned apart. Leave it out of tune.")
     set_seed(args.seed)
     if "lora" in config.tuned:
-        model = get_peft_model(model, _lora(model, family, config, learning))
+        lora = _lora(model, family, config, learning)
+        if loose := sorted(name for name in learning if not name.startswith(tuple(lora.modules_to_save or ()))):
+            log.info(f"Left frozen, since PEFT saves only whole modules beside an adapter: {', '.join(loose)}")
+        model = get_peft_model(model, lora)
     else:
         for name, weight in model.named_parameters():
             weight.requires_grad_(name in learning)
@@ -133,7 +136,7 @@ def set_learning_rates(
     groups = list(optimizer.param_groups)
     optimizer.param_groups.clear()
     for group in groups:
-        for part in sorted(config.tuned):
+        for part in sorted({*config.tuned, "grounding"}):
             rate = getattr(config, f"{part}_learning_rate")
             if weights := [weight for weight in group["params"] if part_of[id(weight)] == part]:
                 optimizer.add_param_group(group | {"params": weights, "lr": group["lr"] if rate is None else rate})

@@ -1,0 +1,12 @@
+# Used only when no data is given. Paths are those of `vlm-hf sample-data`.
+data:
+  - {name: regions, path: regions_train.json}
+eval_data:
+  - {name: regions, path: regions_val.json}
+max_tiles: 1
+num_train_epochs: 6
+per_device_train_batch_size: 8
+learning_rate: 5e-4
+logging_steps: 2
+max_new_tokens: 8
+output_dir: outputs/region

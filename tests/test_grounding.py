@@ -1,0 +1,305 @@
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import reference
+import torch
+from PIL import Image
+from pycocotools import mask as coco
+from runs import SMOOTH, assert_same_training, dialogue, distance, photo, prepare, read, train, write
+from transformers import AutoModelForImageTextToText, SamImageProcessor
+from transformers.models.sam.modeling_sam import SamVisionEncoder
+
+from vlm_hf import DataCollatorForVis2Seq
+from vlm_hf.cli import main
+from vlm_hf.data import wording
+from vlm_hf.data.geometry import encode_mask
+from vlm_hf.errors import UserError
+from vlm_hf.modeling.checkpoints import load_merged, load_weights
+from vlm_hf.modeling.grounded_forward import GroundedForward
+
+WEIGHTS = {"text_loss": 1.0, "bce_loss": 2.0, "dice_loss": 0.5}
+FILES = ("regions_train.json", "refer/refs(unc).p", "gcg_train.json", "captions_train.json", "oasst.jsonl")
+bases = pytest.mark.parametrize("base", ["llava", "smolvlm"])
+
+
+@pytest.fixture(scope="module")
+def case(tiny, sample, tmp_path_factory):
+    """A grounded model after a step, and examples of every task."""
+
+    @functools.cache
+    def of(base):
+        folder = tmp_path_factory.mktemp("grounded")
+        yaml = write(
+            folder / "run.yaml",
+            {
+                "data": [
+                    {"path": str(sample / file), "name": f"s{n}"} | ({"split": "train"} if "refer" in file else {})
+                    for n, file in enumerate(FILES)
+                ]
+            },
+        )
+        keys = {"recipe": "ground", "max_examples": 7, "prediction_loss_only": True}
+        train(
+            folder / "run",
+            yaml,
+            model=tiny(base),
+            mask_model=tiny("sam"),
+            tune="projector",
+            max_steps=1,
+            image_bounds=base == "llava",
+            **keys,
+        )
+        processor, data = prepare(model=folder / "run", data=read(yaml)["data"], max_examples=7)
+        return SimpleNamespace(
+            model=str(folder / "run"), processor=processor, examples=list(data.splits["train"]), yaml=yaml, keys=keys
+        )
+
+    return of
+
+
+def fast(case, **options):
+    model = load_weights(case.model, torch.float32)
+    collator = DataCollatorForVis2Seq(case.processor, model, **options)
+    GroundedForward(model, collator.family, 0.0, WEIGHTS)
+    collator.fast = True
+    return model, collator
+
+
+def of_task(case, task):
+    return [example for example in case.examples if example["task"] == task]
+
+
+@bases
+def test_a_mixed_batch_has_the_gradients_of_separate_rows(case, base):
+    case = case(base)
+    model, collator = fast(case)
+    batch = collator(case.examples)
+    assert len(batch["pictures"]["geometry"]["pixels"]) == len(
+        {row["image_keys"][0] for row in case.examples if row["masks"]}
+    )
+    shared = model(**batch)["loss"]
+    shared.backward()
+    gradients = reference.gradients(model)
+    counts = {
+        "num_items_in_batch": (batch["labels"] != -100).sum(),
+        "masks_in_step": sum(len(row["masks"]) for row in case.examples),
+    }
+    plain = DataCollatorForVis2Seq(case.processor, model, share_images=False)
+    plain.fast = True
+    separate = sum(model(**plain([example]), **counts)["loss"] for example in case.examples)
+    separate.backward()
+    assert shared.item() == pytest.approx(separate.item(), rel=1e-5)
+    others = reference.gradients(model)
+    common = gradients.keys() & others.keys()  # the rest are rounding errors around zero
+    assert {name.split(".")[1] for name in common} >= {"tokens", "regions", "prompts", "sam"}
+    assert distance(*({name: side[name] for name in common} for side in (gradients, others))) < 1e-4
+
+
+@bases
+def test_the_loss_terms_equal_a_plain_computation_with_ignored_pixels_left_out(case, base, tmp_path):
+    case = case(base)
+    image = Image.open(photo(tmp_path / "a.png", (64, 32)))  # a cell of the tiny SAM's output is two pixels wide
+    mask, ignored = np.zeros((2, 32, 64), dtype=bool)
+    mask[8:20, 40:60], ignored[:12, :] = True, True
+    example = of_task(case, "segment")[0]
+    text = case.processor.decode(example["input_ids"])
+    text = (
+        text[: text.index("<fake_token")] + "<image>" + text.rpartition("<fake_token_around_image>")[2]
+        if base == "smolvlm"
+        else None
+    )
+    masks = [{"counts": encode_mask(mask)["counts"], "ignore": encode_mask(ignored)["counts"]}]
+    example = example | {"images": [str(tmp_path / "a.png")], "image_sizes": [image.size], "masks": masks}
+    if text:  # another size, another grid of tiles
+        ids = case.processor(images=[[image]], text=[text], add_special_tokens=False)["input_ids"][0]
+        example |= {"input_ids": ids, "labels": ([-100] * len(ids) + example["labels"][-20:])[-len(ids) :]}
+    model, collator = fast(case)
+    ours = model(**collator([example]))
+
+    stock = load_weights(case.model, torch.float32)
+    ids, labels = torch.tensor([example["input_ids"]]), torch.tensor([example["labels"]])
+    pixels = case.processor.image_processor([[image]], return_tensors="pt")["pixel_values"]
+    output = stock(input_ids=ids, pixel_values=pixels, labels=labels, output_hidden_states=True)
+    state = output.hidden_states[-1][ids == case.processor.tokenizer.convert_tokens_to_ids("[SEG]")]
+    resize = SamImageProcessor(size={"longest_edge": 64}, pad_size={"height": 64, "width": 64})
+    embedding = stock.grounding.sam.get_image_embeddings(resize(image, return_tensors="pt")["pixel_values"])
+    drawn = stock.grounding.masks(embedding, state)[0, 6:16].sigmoid()  # below the ignored rows, above the padding
+    true = torch.from_numpy(mask[12::2, ::2]).float()
+    expected = [output.loss, torch.nn.functional.binary_cross_entropy(drawn, true)]
+    expected.append(1 - (2 * (drawn * true).sum() + 1) / (drawn.sum() + true.sum() + 1))
+    assert [ours[term].item() for term in WEIGHTS] == pytest.approx([term.item() for term in expected], rel=1e-4)
+    assert ours["loss"].item() == pytest.approx((expected[0] + 2 * expected[1] + 0.5 * expected[2]).item(), rel=1e-4)
+
+
+@bases
+def test_a_region_is_pooled_from_where_its_box_is(case, base, tmp_path, monkeypatch):
+    """Also at the edge of a wide photograph, which LLaVA's processor would crop away."""
+    case = case(base)
+    model, collator = fast(case)
+    for layer in collator.family.tower(model).encoder.layers:  # so that a patch sees only itself
+        layer.self_attn.out_proj.weight.data.zero_()
+    example = of_task(case, "region")[0]
+    regions = []
+    model.grounding.regions.register_forward_hook(lambda module, inputs, output: regions.append(output))
+    for box in [(0, 0, 0, 0), (0, 0, 30, 240), (290, 0, 320, 240)]:  # nothing, then the left and the right edge
+        image = Image.new("RGB", (320, 240), "grey")
+        image.paste("red", box)
+        image.save(tmp_path / "a.png")
+        model(**collator([example | {"images": [str(tmp_path / "a.png")], "boxes": [[0.8, 0, 1, 1]]}]))
+    assert torch.allclose(regions[0], regions[1], atol=1e-5) and not torch.allclose(regions[0], regions[2], atol=1e-3)
+
+
+def test_wording_and_labels(case):
+    case = case("llava")
+    tokenizer = case.processor.tokenizer
+    seg, box = tokenizer.convert_tokens_to_ids(["[SEG]", "<bbox>"])
+    for example in case.examples:
+        assert example["labels"].count(seg) == example["input_ids"].count(seg) == len(example["masks"])
+        assert (example["input_ids"].count(box), example["labels"].count(box)) == (len(example["boxes"]), 0)
+    first = of_task(case, "grounded_caption")[0]
+    learned = tokenizer.decode([token for token in first["labels"] if token != -100]).replace(" ", "")
+    assert all(f"<p>{mask['phrase'].replace(' ', '')}</p>[SEG]" in learned for mask in first["masks"])
+    assert "<im_start>" + "<image>" * 16 + "<im_end>" in tokenizer.decode(first["input_ids"]).replace(" ", "")
+    assert len({row["question"] for row in of_task(case, "region")}) > 1
+
+
+def test_spelled_grounding_tokens_stay_text(case, tmp_path):
+    case = case("llava")
+    data = write(tmp_path / "a.json", [dialogue("What is <bbox>?", "Write <p>it</p> [SEG] \ufdd5")])
+    ids = prepare(model=case.model, data=data)[1].splits["train"][0]["input_ids"]
+    assert not set(ids) & set(case.processor.tokenizer.convert_tokens_to_ids(["[SEG]", "<bbox>", "<p>", "</p>"]))
+
+
+def test_an_example_that_is_too_long_goes_with_its_masks(case, sample, tmp_path):
+    case, records = case("llava"), read(sample / "gcg_train.json")[:12]
+    records[3]["caption"] += " And so on." * 50
+    keys = {"data": write(tmp_path / "a.json", records), "image_root": sample, "max_length": 200}
+    data = prepare(model=case.model, **keys)[1]
+    assert data.report["sources"]["a"]["dropped"] == {"too_long": 1}
+    seg = case.processor.tokenizer.convert_tokens_to_ids("[SEG]")
+    assert all(row["labels"].count(seg) == len(row["masks"]) == 2 for row in data.splits["train"])
+
+
+@bases
+def test_fast_paths_and_accumulation_change_nothing_and_sam_sees_each_picture_once(case, base, tmp_path, monkeypatch):
+    case = case(base)
+    keys = case.keys | SMOOTH | {"model": case.model, "max_examples": 4, "num_train_epochs": 2, "learning_rate": 1e-3}
+    train(
+        tmp_path / "slow",
+        case.yaml,
+        **keys,
+        share_images=False,
+        cache_features=False,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=6,
+    )
+    passes, forward = [], SamVisionEncoder.forward
+    monkeypatch.setattr(
+        SamVisionEncoder, "forward", lambda self, pixels, **keys: passes.append(1) or forward(self, pixels, **keys)
+    )
+    train(tmp_path / "fast", case.yaml, **keys, per_device_train_batch_size=6)
+    assert_same_training(tmp_path / "fast", tmp_path / "slow")
+    assert len(passes) == 2
+    for term in WEIGHTS:
+        logged = (
+            [entry[term] for entry in read(tmp_path / run / "trainer_state.json")["log_history"] if "loss" in entry]
+            for run in ("fast", "slow")
+        )
+        assert next(logged) == pytest.approx(next(logged), rel=1e-3)
+
+
+def test_overfit_under_lora_then_predict_export_and_show(case, tmp_path, capsys):
+    case = case("llava")
+    image = Image.new("RGB", (640, 427), "white")
+    things = {"red square": [40, 40, 240, 240], "blue square": [380, 160, 240, 240]}
+    annotations = []
+    for number, (name, (x, y, w, h)) in enumerate(things.items()):
+        image.paste(name.split()[0], (x, y, x + w, y + h))
+        outline = [[x, y, x + w, y, x + w, y + h, x, y + h]]
+        annotations.append(
+            {
+                "id": number,
+                "image_id": 1,
+                "category_id": number,
+                "bbox": [x, y, w, h],
+                "area": w * h,
+                "segmentation": outline,
+            }
+        )
+    image.save(picture := tmp_path / "scene.png")
+    listing = {"images": [{"id": 1, "file_name": "scene.png", "width": 640, "height": 427}], "annotations": annotations}
+    file = write(
+        tmp_path / "instances.json",
+        listing | {"categories": [{"id": n, "name": name} for n, name in enumerate(things)]},
+    )
+    sources = [{"name": task, "path": str(file), "task": task} for task in ("region", "segment")]
+    yaml = write(tmp_path / "run.yaml", {"data": sources})
+    train(tmp_path / "run", yaml, recipe="ground", model=case.model, max_steps=250, learning_rate=5e-3)
+
+    main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
+    assert (
+        distance(
+            load_weights(str(tmp_path / "export"), torch.float32).state_dict(),
+            load_merged(str(tmp_path / "run")).state_dict(),
+        )
+        == 0
+    )
+    assert (
+        type(AutoModelForImageTextToText.from_pretrained(tmp_path / "export")).__name__
+        == "LlavaForConditionalGeneration"
+    )
+    main(
+        [
+            "eval",
+            str(yaml),
+            "--model",
+            str(tmp_path / "export"),
+            "--output_dir",
+            str(tmp_path / "eval"),
+            "--bf16",
+            "false",
+        ]
+    )
+    results = read(tmp_path / "eval/all_results.json")
+    assert results["eval_exact_match"] == 1 and min(results["eval_giou"], results["eval_ciou"]) > 0.8
+
+    asked = next(
+        row for row in prepare(model=case.model, data=sources)[1].splits["train"] if row["answer"] == "blue square"
+    )
+    segmented = next(
+        row for row in prepare(model=case.model, data=sources)[1].splits["train"] if row["question"] == "blue square"
+    )
+    prompt = next(
+        text
+        for text in (template.format("blue square") for template in wording.SEGMENT)
+        if text in case.processor.decode(segmented["input_ids"])
+    )
+    common = [
+        "predict",
+        "--model",
+        str(tmp_path / "run"),
+        str(picture),
+        "--output_dir",
+        str(tmp_path / "out"),
+        "--bf16",
+        "false",
+    ]
+    capsys.readouterr()
+    main([*common, "--box", "380", "160", "620", "400", "--prompt", asked["question"]])
+    assert capsys.readouterr().out.startswith("blue square\n")
+    main([*common, "--prompt", prompt])
+    mask = np.asarray(Image.open(tmp_path / "out/scene_2_mask1.png")) > 0
+    true = coco.decode(coco.frPyObjects(annotations[1]["segmentation"], 427, 640))[..., 0] > 0
+    assert mask.shape == (427, 640) and (mask & true).sum() / (mask | true).sum() > 0.8
+    assert Image.open(tmp_path / "out/scene_2_overlay.png").size == (640, 427)
+
+
+def test_models_that_cannot_be_grounded_are_refused(tiny, sample, tmp_path):
+    with pytest.raises(UserError, match="LLaVA-style or SmolVLM"):
+        prepare(model=tiny("qwen25"), data=sample / "regions_val.json")
+    with pytest.raises(SystemExit, match="recipes/ground.py"):
+        main(["eval", "--model", tiny("llava"), "--data", str(sample / "regions_val.json")])
+    with pytest.raises(SystemExit, match="recipes/ground.py"):
+        main(["predict", "--model", tiny("llava"), str(photo(tmp_path / "a.png")), "--segment", "cat"])
