@@ -1,17 +1,22 @@
 """The contract that every entry of the table of formats keeps."""
 
-import copy
+import json
 import subprocess
 import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
+from sources.masks import IMAGE, coco, polygon, rle
 
 from vlm_hf.errors import UserError
 from vlm_hf.sources import FORMATS
 
-# Each sample holds two examples, with the answers "one" and "two".
+TEXTS, BOX, RLE, OUTLINE = ("one", "two"), [1, 1, 2, 2], rle(1, 1, 3, 3), [polygon(1, 1, 3, 3)]
+ONE_EACH = [IMAGE | {"id": text, "caption": text} for text in TEXTS]
+
+# Each sample holds two examples, with the answers or phrases "one" and "two". test_sample.py reads the folders.
 SAMPLES = {
     "coco_captions": [
         {
@@ -47,7 +52,47 @@ SAMPLES = {
             ("d", "c", "assistant", "two"),
         ]
     ],
+    "mdetr": [{"images": ONE_EACH, "annotations": [{"image_id": text, "bbox": BOX} for text in TEXTS]}],
+    "flickr30k": [
+        {
+            "images": ONE_EACH,
+            "annotations": [{"image_id": text, "tokens_positive": [[0, 3]], "sam_mask": RLE} for text in TEXTS],
+        }
+    ],
+    "coco_regions": [coco([{"caption": text, "bbox": BOX} for text in TEXTS])],
+    "visual_genome": [
+        {"id": 7, "regions": [{"phrase": text, "x": 1, "y": 1, "width": 2, "height": 2}]} for text in TEXTS
+    ],
+    "coco_instances": [
+        coco(
+            [{"category_id": text, "segmentation": OUTLINE} for text in TEXTS],
+            categories=[{"id": text, "name": text} for text in TEXTS],
+        )
+    ],
+    "refer": [{"ann_id": 1, "split": "train", "sentences": [{"sent": text}]} for text in TEXTS],
+    "grandf": [
+        {"file_name": "a.jpg", "caption": text, "groundings": {text: {"token_positives": [0, 3], "rle_masks": [RLE]}}}
+        for text in TEXTS
+    ],
+    "refcocog_gcg": [
+        {"1": {"img_file_name": "a.jpg", "caption": text, "refs": [{"sentence": text, "segmentation": OUTLINE}]}}
+        for text in TEXTS
+    ],
+    "gcg_eval": [coco([{"caption": text, "labels": [text]} for text in TEXTS])],
 }
+IN_FILES = [name for name, each in FORMATS.items() if not each.container]
+
+
+@pytest.fixture
+def companions(write, tmp_path):
+    Image.new("RGB", (8, 6)).save(tmp_path / "a.jpg")
+    write("image_data.json", [IMAGE | {"url": "a.jpg"}])
+    for name in ("instances.json", "mask_gt.json"):
+        write(name, coco([{"segmentation": RLE}]))
+
+
+def said(thread):
+    return thread.turns[-1].prompt if thread.task == "segment" else thread.turns[-1].answer
 
 
 def assert_well_formed(records):
@@ -58,20 +103,28 @@ def assert_well_formed(records):
             assert thread.id.encode() and thread.turns[-1].learn
             assert sum(len(turn.images_at) for turn in thread.turns) == len(record.images)
             for turn in thread.turns:
-                assert turn.answer.encode() and turn.answer == turn.answer.strip()
+                text = turn.prompt if thread.task == "segment" else turn.answer
+                assert text.encode() and text == text.strip()
+                assert bool(turn.boxes) == (thread.task == "region")
+                assert bool(turn.masks) == (thread.task in ("segment", "grounded_caption"))
+                width, height = record.size or (float("inf"),) * 2
+                assert all(0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height for x1, y1, x2, y2 in turn.boxes)
+                assert all(m.rle["size"] == [height, width] and isinstance(m.rle["counts"], str) for m in turn.masks)
+                ends = [0, *(end for mask in turn.masks for end in mask.span), len(turn.answer)]
+                assert ends == sorted(ends)
                 assert list(turn.images_at) == sorted(turn.images_at)
                 assert all(0 <= offset <= len(turn.prompt) for offset in turn.images_at)
 
 
 @pytest.mark.parametrize("suffix", ["json", "jsonl", "jsonl.gz", "pkl", "parquet"])
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_format_is_detected_and_read_from_every_container(load, name, suffix):
-    records, dropped = load(f"data.{suffix}", SAMPLES[name])
+@pytest.mark.parametrize("name", IN_FILES)
+def test_every_format_is_detected_and_read_from_every_container(load, companions, name, suffix):
+    records, dropped = load(f"data.{suffix}", SAMPLES[name], image_root=None)
     assert_well_formed(records)
     threads = [thread for record in records for thread in record.threads]
-    assert [thread.turns[-1].answer for thread in threads] == ["one", "two"]
+    assert [said(thread) for thread in threads] == ["one", "two"]
     assert len({thread.id for thread in threads}) == 2
-    assert (records, dropped) == (load("named.json", SAMPLES[name], format=name)[0], [])
+    assert (records, dropped) == (load("named.json", SAMPLES[name], format=name, image_root=None)[0], [])
 
 
 def slots(value):
@@ -91,21 +144,23 @@ ODD_VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", IN_FILES)
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
-def test_any_wrong_value_is_dropped_or_explained(load, name, data):
-    rows = copy.deepcopy(SAMPLES[name])
+def test_any_wrong_value_is_dropped_or_explained(load, companions, name, data):
+    rows = json.loads(json.dumps(SAMPLES[name]))
     holder, key = data.draw(st.sampled_from(list(slots(rows))))
     holder[key] = data.draw(ODD_VALUES)
     try:
-        records, dropped = load("data.json", rows)
+        records, dropped = load("data.json", rows, image_root=None)
     except UserError as error:
         assert "data.json" in str(error)
         return
     assert_well_formed(records)
     assert all(f"{item.id}{item.detail}".encode() for item in dropped)
-    assert sum(len(record.threads) for record in records) + len(dropped) >= 2
+    # Another split, or an image without regions, holds no example to count.
+    least = 1 if (name, key) in (("refer", "split"), ("visual_genome", "regions")) else 2
+    assert sum(len(record.threads) for record in records) + len(dropped) >= least
 
 
 @pytest.mark.parametrize(
@@ -128,5 +183,6 @@ def test_doubt_and_unknown_settings_are_errors(load, rows, keys, message):
 
 
 def test_importing_the_readers_is_light():
-    code = "import sys, vlm_hf.sources; sys.exit(bool({'torch', 'datasets', 'pyarrow'} & sys.modules.keys()))"
+    heavy = {"torch", "datasets", "pyarrow", "numpy", "PIL", "lmdb"}
+    code = f"import sys, vlm_hf.sources; sys.exit(bool({heavy} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,99 @@
+"""Every format of the sample, read back and compared with the pictures themselves."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image, ImageColor
+from sources.glamm_layout import write_glamm_layout
+from sources.masks import encoded
+
+from vlm_hf.data.entries import entries
+from vlm_hf.files import shipped
+from vlm_hf.record import Record, Source
+from vlm_hf.sample import scenes
+from vlm_hf.sample.drawing import COLOURS
+from vlm_hf.sources import FORMATS, read
+
+REGION, SEGMENT, GROUNDED = {"task": "region"}, {"task": "segment"}, "grounded_caption"
+CASES = [  # format, path, options, task, examples
+    ("mdetr", "regions_val.json", {}, "region", 40),
+    ("flickr30k", "flickr_val.json", REGION, "region", 60),
+    ("flickr30k", "flickr_val.json", {}, GROUNDED, 20),
+    ("coco_regions", "coco_regions_val.json", {}, "region", 40),
+    ("visual_genome", "visual_genome_val.json", {}, "region", 40),
+    ("coco_instances", "instances_val.json", {}, "segment", 40),
+    ("coco_instances", "instances_val.json", REGION, "region", 40),
+    ("refer", "refer/refs(unc).p", {}, "segment", 480),
+    ("refer", "refer/refs(unc).p", REGION, "region", 480),
+    ("ade20k", "ade20k", {}, "segment", 133),
+    ("coco_stuff", "coco_stuff", {}, "segment", 133),
+    ("mapillary", "mapillary", {}, "segment", 160),
+    ("grandf", "gcg_val.json", {}, GROUNDED, 40),
+    ("refcocog_gcg", "refcocog_gcg_val.json", {}, GROUNDED, 20),
+    ("gcg_eval", "val_gcg_coco_caption_gt.json", {}, GROUNDED, 20),
+    ("grand", "grand_captions", {}, "caption", 400),
+    ("grand", "grand_referring", {}, "region", 160),
+    ("grand", "grand_referring", SEGMENT, "segment", 160),
+]
+STAND_INS = {"circle": ["ball", "sports ball"], "square": ["box", "book"], "triangle": ["tent", "kite"]}
+
+
+def pixels_meant(phrase, scene, picture):
+    found = np.zeros(picture.shape[:2], bool)
+    for side, thing in (("left", scene.left), ("right", scene.right)):
+        names = [str(thing), f"{thing.colour} shape", f"shape on the {side}", *STAND_INS[thing.shape]]
+        if phrase.removeprefix("the ") in names:
+            found |= (picture == ImageColor.getrgb(COLOURS[thing.colour])).all(-1)
+    return found
+
+
+def test_the_sample_has_every_format():
+    assert FORMATS.keys() - {case[0] for case in CASES} == {
+        "coco_captions",
+        "caption_table",
+        "llava",
+        "messages",
+        "oasst",
+    }
+
+
+@pytest.mark.parametrize(("name", "path", "options", "task", "count"), CASES)
+def test_boxes_and_masks_are_those_of_the_drawn_things(sample, name, path, options, task, count):
+    records = list(read(Source(str(sample / path), "s", name, options=options)))
+    if path != name:  # only label maps cannot be told apart
+        assert list(read(Source(str(sample / path), "s", options=options))) == records
+    assert all(isinstance(record, Record) for record in records)
+    threads = [thread for record in records for thread in record.threads]
+    assert len({thread.id for thread in threads}) == len(threads) == count
+    assert {(thread.task, len(thread.turns), thread.turns[0].images_at) for thread in threads} == {(task, 1, (0,))}
+    by_file = {str(sample / scene.file): scene for scene in scenes()}
+    for record in records[:8]:
+        scene, picture = by_file[record.images[0]], np.array(Image.open(record.images[0]))
+        assert record.size == (None if task == "caption" else (320, 240))
+        for turn in (thread.turns[0] for thread in record.threads):
+            assert len(turn.masks) == {"segment": 1, GROUNDED: 2}.get(task, 0) and bool(turn.boxes) == (
+                task == "region"
+            )
+            for mask in turn.masks:
+                assert mask.rle == encoded(pixels_meant(turn.prompt or turn.answer[slice(*mask.span)], scene, picture))
+            phrases = [turn.answer] if len(turn.boxes) == 1 else [str(scene.left), str(scene.right)]
+            for phrase, box in zip(phrases, turn.boxes, strict=False):
+                assert box == Image.fromarray(pixels_meant(phrase, scene, picture)).getbbox()
+
+
+def test_glamms_mixture_reads_from_its_folders_with_its_weights(sample, tmp_path, monkeypatch):
+    config = yaml.safe_load((shipped("recipes") / "configs/glamm.yaml").read_text())
+    write_glamm_layout(Path(sample), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    training = entries(config["data"], {})
+    assert [entry.share for entry in training] == pytest.approx([0.075] * 2 + [0.08] * 5 + [0.45 / 13] * 13)
+    tasks = []
+    for entry in training + entries(config["eval_data"], {}):
+        records = list(read(entry.source))
+        assert all(isinstance(record, Record) and os.path.isfile(record.images[0]) for record in records)
+        tasks.append(records[0].threads[0].task)
+    assert tasks[:20] == ["caption", "dialogue"] + ["region"] * 5 + ["segment"] * 9 + [GROUNDED] * 4
+    assert tasks[20:] == ["segment"] * 4 + ["region", GROUNDED]
