@@ -18,6 +18,8 @@ from transformers import (
     SmolVLMForConditionalGeneration,
 )
 
+from vlm_hf.modeling.sam_attention import use_small_blocks
+
 BOX, SEG, OPEN, CLOSE = TOKENS = ("<bbox>", "[SEG]", "<p>", "</p>")
 IMAGE_BOUNDS = ("<im_start>", "<im_end>")
 BINS = 7  # a region is pooled to this many cells each way
@@ -51,6 +53,7 @@ class Grounding(nn.Module):
         self.tokens = nn.Embedding(2 * len(self.token_ids), width)
         self.regions = RegionEncoder(config.vision_config.hidden_size, len(settings["layers"]), width)
         self.sam = AutoModel.from_config(SamConfig(**settings["sam"] | {"tie_word_embeddings": False}))
+        use_small_blocks(self.sam.vision_encoder)
         prompt_width = self.sam.config.mask_decoder_config.hidden_size
         self.prompts = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, prompt_width))
 

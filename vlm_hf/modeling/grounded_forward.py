@@ -80,7 +80,7 @@ class GroundedForward(FastForward):
         shape = heads.sam.config.prompt_encoder_config
         pixels = geometry["pixels"]
         with torch.no_grad():
-            # One at a time, since its attention takes about a gigabyte an image. ZeRO-3 needs exactly one call.
+            # One at a time, since its stock attention takes about a gigabyte an image. ZeRO-3 needs exactly one call.
             if is_deepspeed_zero3_enabled():
                 batches = [
                     torch.stack(pixels) if pixels else states.new_zeros(1, 3, shape.image_size, shape.image_size)
