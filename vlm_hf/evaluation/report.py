@@ -44,7 +44,8 @@ def write_report(
     settings: dict[str, Any],
 ) -> None:
     by_source = [list(numbers) for _, numbers in groupby(range(len(questions)), lambda n: questions[n].source)]
-    shown = [number for number in chain(*zip_longest(*by_source)) if number is not None][:CARDS]
+    spread = [numbers[:: -(-len(numbers) // CARDS)] for numbers in by_source]  # neighbours show the same picture
+    shown = [number for number in chain(*zip_longest(*spread)) if number is not None][:CARDS]
     cards = []
     for number in shown:
         question, [example, *_] = questions[number], questions[number].examples()
@@ -55,7 +56,8 @@ def write_report(
         if example["masks"] and answers.get("eval"):
             images = [*thumbnails(example, [mask for _, mask in answers["eval"][number].masks]), *images]
             texts.insert(0, ("masks", "the model's, then the true ones"))
-        cards.append({"images": images, "texts": [*texts, ("reference", question.references[0])]})
+        texts += [("reference", reference) for reference in question.references[:1] if reference]
+        cards.append({"images": images, "texts": texts})
     page = render(
         "report.html",
         title=f"Run {path.parent.name}",

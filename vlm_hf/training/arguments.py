@@ -1,10 +1,12 @@
 """`TrainingArguments` for this machine: its device, its precision and its launcher."""
 
 import contextlib
+import ctypes
 import dataclasses
 import json
 import logging
 import os
+import platform
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from vlm_hf.settings import explain
 
 log = logging.getLogger(__name__)
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 UNSUPPORTED = {
     "auto_find_batch_size": "Set per_device_train_batch_size.",
     "train_sampling_strategy": "Examples are grouped by image; see examples_per_image.",
@@ -60,6 +63,7 @@ def training_arguments(config: Config) -> TrainingArguments:
     values.setdefault("per_device_eval_batch_size", values.get("per_device_train_batch_size", 8))
     if values["use_cpu"]:  # accelerate imports DeepSpeed in any run, which would warn as it looked for a GPU
         os.environ["DS_ACCELERATOR"] = "cpu"
+        _keep_freed_memory()
     if values.get("deepspeed"):
         values["deepspeed"] = _deepspeed_config(values["deepspeed"])
         _start_deepspeed(values)
@@ -120,6 +124,13 @@ def _for_this_machine(given: dict[str, Any]) -> dict[str, Any]:
         return chosen | {"bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16": True}
     features = torch.cpu.get_capabilities() if device == "cpu" else {}
     return chosen | {"bf16": bool(features.get("avx512_bf16") or features.get("amx_bf16"))}
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor's memory back to the kernel, and a step then spends much of its time on faults."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**30)
 
 
 def _deepspeed_config(name: str | dict) -> str | dict:
