@@ -62,7 +62,7 @@ class Encoder:
         ]
         results: list[Encoded | None] = []
         for thread, size, item, encoding in zip(threads, sizes, rendered, encodings, strict=True):
-            ids = self.tokens.real_ids[encoding.ids]
+            ids = self.tokens.real_ids.take(np.fromiter(encoding.ids, np.int32, len(encoding)))
             labels = np.full_like(ids, IGNORE)
             ends: list[int] = []
             for turn, (start, end) in zip(thread.turns, item.answers, strict=True):

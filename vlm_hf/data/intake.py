@@ -1,7 +1,9 @@
 """One raw source to Arrow shards of encoded examples, with every example that is left out counted."""
 
+import gc
 import pickle
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -62,7 +64,7 @@ class Intake:
 
     def shards(self, source: Source, tally: Tally, limit: int | None) -> Iterator[Dataset]:
         items, found = islice(self._items(source), limit), False
-        with tqdm(desc=f"Preparing {source.name}", unit=" examples", leave=False, delay=1) as bar:
+        with tqdm(desc=f"Preparing {source.name}", unit=" examples", leave=False, delay=1) as bar, _rare_collections():
             while batch := list(islice(items, SHARD_EXAMPLES if tally.read else FIRST_LOOK)):
                 usable = list(self._usable(batch, tally, bar))
                 found = found or any(item.images for item in usable)
@@ -185,6 +187,17 @@ class Intake:
         with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
             writer.write_table(table.combine_chunks())
         return Dataset.from_file(path)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A shard is many small objects with no cycles, which would set the garbage collector off again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _encode_batch(batch: pa.Table, encoder: Encoder) -> pa.Table:
