@@ -63,7 +63,7 @@ class Encoder:
         results: list[Encoded | None] = []
         for thread, size, item, encoding in zip(threads, sizes, rendered, encodings, strict=True):
             ids = self.tokens.real_ids.take(np.fromiter(encoding.ids, np.int32, len(encoding)))
-            labels = np.full_like(ids, IGNORE)
+            labels = np.full(len(ids), IGNORE, np.int32)
             ends: list[int] = []
             for turn, (start, end) in zip(thread.turns, item.answers, strict=True):
                 while (first := encoding.char_to_token(start)) is None:  # offsets may leave out whitespace
@@ -74,7 +74,7 @@ class Encoder:
             if self.family.images_lead and size:
                 ids, labels = np.insert(ids, 0, self.family.slot_id), np.insert(labels, 0, IGNORE)
                 ends = [end + 1 for end in ends]
-            repeats = np.ones_like(ids)
+            repeats = np.ones(len(ids), np.intp)
             repeats[ids == self.family.slot_id] = item.runs
             limit = self.max_length or min(sum(item.runs) + TEXT_ROOM, self.context or 2**31)
             if repeats.sum() <= limit:

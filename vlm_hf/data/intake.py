@@ -3,6 +3,7 @@
 import gc
 import pickle
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -63,17 +64,21 @@ class Intake:
     content: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
 
     def shards(self, source: Source, tally: Tally, limit: int | None) -> Iterator[Dataset]:
-        items, found = islice(self._items(source), limit), False
-        with tqdm(desc=f"Preparing {source.name}", unit=" examples", leave=False, delay=1) as bar, _rare_collections():
-            while batch := list(islice(items, SHARD_EXAMPLES if tally.read else FIRST_LOOK)):
-                usable = list(self._usable(batch, tally, bar))
+        """While the tokenizer works on one shard, without the GIL, the next is read and checked."""
+        items, size, found = islice(self._items(source), limit), FIRST_LOOK, False
+        pending: list[tuple[list[Usable], Future]] = []
+        bar = tqdm(desc=f"Preparing {source.name}", unit=" examples", leave=False, delay=1)
+        with bar, _rare_collections(), ThreadPoolExecutor(1) as worker:
+            while (batch := list(islice(items, size))) or pending:
+                usable, size = list(self._usable(batch, tally, bar)), SHARD_EXAMPLES
                 found = found or any(item.images for item in usable)
                 if not found and tally.dropped["missing_image"] + tally.dropped["failed_download"] >= FIRST_LOOK // 2:
                     raise tally.refuse_faults(
                         source, "None of its first images is there. Set image_root to their place."
                     )
-                if usable:
-                    yield self._encode(usable, source, tally)
+                earlier, pending = pending, [(usable, worker.submit(self._encode, usable, source))] if usable else []
+                for examples, encoding in earlier:
+                    yield self._shard(examples, *encoding.result(), source, tally)
 
     def _items(self, source: Source) -> Iterator[Example | Dropped]:
         for item in sources.read(source):
@@ -135,7 +140,7 @@ class Intake:
     def _grounded(self) -> bool:
         return knows_geometry(self.encoder.processor.tokenizer)
 
-    def _encode(self, usable: list[Usable], source: Source, tally: Tally) -> Dataset:
+    def _encode(self, usable: list[Usable], source: Source) -> tuple[list[Thread], pa.Table]:
         threads = [worded(item.thread, self.prompt, source.caption_template) for item in usable]
         raw = pa.table(
             {"job": [pickle.dumps((thread, item.sizes)) for thread, item in zip(threads, usable, strict=True)]}
@@ -150,6 +155,11 @@ class Intake:
             num_proc=self.num_proc if self.num_proc > 1 and len(usable) > FIRST_LOOK else None,
             new_fingerprint="encoded",
         )[:]
+        return threads, encoded
+
+    def _shard(
+        self, usable: list[Usable], threads: list[Thread], encoded: pa.Table, source: Source, tally: Tally
+    ) -> Dataset:
         rows: list[dict[str, Any]] = []
         outcomes = zip(encoded["turns"].to_pylist(), encoded["images"].to_pylist(), strict=True)
         for item, thread, (turns, images) in zip(usable, threads, outcomes, strict=True):
@@ -168,10 +178,11 @@ class Intake:
                 | {"boxes": item.boxes, "masks": item.masks}
             )
         table = pa.Table.from_pylist(rows, FEATURES.arrow_schema)
-        fitted = encoded.filter(encoded["turns"].to_numpy() > 0)
+        fitted = encoded if len(rows) == len(usable) else encoded.filter(encoded["turns"].to_numpy() > 0)
         for name in ("input_ids", "labels"):
             table = table.set_column(table.column_names.index(name), name, fitted[name])
-            self.content.update(pc.list_flatten(table[name]).to_numpy().tobytes())
+            for chunk in table[name].chunks:
+                self.content.update(chunk.flatten().to_numpy())
         self.content.update(repr([(row["image_keys"], row["boxes"], row["masks"]) for row in rows]).encode())
         self.longest = max(self.longest, pc.max(pc.list_value_length(table["labels"])).as_py() or 0)
         return self._written(table)
@@ -185,7 +196,7 @@ class Intake:
         folder.mkdir(exist_ok=True)
         path = str(folder / f"{len(list(folder.iterdir()))}.arrow")
         with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
-            writer.write_table(table.combine_chunks())
+            writer.write_table(table)
         return Dataset.from_file(path)
 
 

@@ -17,8 +17,9 @@ def signature(processor: ProcessorMixin) -> dict[str, str]:
     encoder, tokenizer = Encoder(processor, max_length=2**30), processor.tokenizer
     [dialogue] = encoder.encode([Thread("", [Turn("Q", "A", learn=False), Turn("R", "B")])], [[]])
     assert dialogue
+    vocabulary = tokenizer.get_vocab()
     return {
-        "tokenizer": digest(tokenizer.get_vocab(), tokenizer(_TEXT)["input_ids"]),
+        "tokenizer": digest(sorted(vocabulary, key=vocabulary.__getitem__), tokenizer(_TEXT)["input_ids"]),
         "image setting": digest([_image_texts(encoder, sizes) for sizes in [_SIZES, *([s] for s in _SIZES)]]),
         "chat template": digest(dialogue.input_ids.tolist(), encoder.ask("Q", _SIZES[:1]).input_ids.tolist()),
     }

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -93,13 +94,10 @@ class Family:
 
     def image_texts(self, sizes: Sequence[Sequence[int]]) -> list[str]:
         """`expand` for each image of one example."""
-        keys = [((width, height), len(sizes) > 1) for width, height in sizes]
-        if len(self._expansions) > 4096:  # web images come in millions of sizes
-            self._expansions.clear()
-        for key in keys:
-            if key not in self._expansions:
-                self._expansions[key] = self.expand(*key)
-        return [self._expansions[key] for key in keys]
+        if len(self._expansions) > 2**16:  # web images come in millions of sizes
+            self._expansions = {}
+        known, keys = self._expansions, [((width, height), len(sizes) > 1) for width, height in sizes]
+        return [known.get(key) or known.setdefault(key, sys.intern(self.expand(*key))) for key in keys]
 
     def pixel_inputs(self, images: list[list[Image.Image]]) -> dict[str, torch.Tensor]:
         """The stock model's image arguments for some examples' images."""
