@@ -82,6 +82,7 @@ def test_the_keys_read_from_the_source_are_the_dataclasss():
         ('image_root: "C:\\Users\\x"', "single quotes"),
         ("a: &a [*a]", "aliases"),
         ("- a", "key: value"),
+        ("", "key: value"),
         ("text_model: gpt2", "either vision_model or image_embeddings"),
         ("deepspeed: zero4", "zero1, zero2, zero3"),
         ("auto_find_batch_size: true", "cannot be changed"),

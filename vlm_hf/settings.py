@@ -49,7 +49,7 @@ def read_yaml(name: str | Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_YAML_BYTES:
         raise UserError(f"{name} is too large for a YAML file of settings. Data goes after --data.")
     try:
-        values = yaml.load(path.read_bytes(), _Loader) or {}
+        values = yaml.load(path.read_bytes(), _Loader)
         pending, count = [values], 0
         while pending and (count := count + 1) < MAX_YAML_VALUES:  # aliases can repeat a list without end
             value = pending.pop()

@@ -3,7 +3,11 @@ data:
   - {name: phrases, path: refer/refs(unc).p}
 max_tiles: 1
 num_train_epochs: 3
+per_device_train_batch_size: 6
+per_device_eval_batch_size: 12
 learning_rate: 5e-4
+adam_beta2: 0.95  # or the large gradients of the first steps would slow all the later ones
+lr_scheduler_type: linear
 logging_steps: 2
-max_new_tokens: 8
+max_new_tokens: 12
 output_dir: outputs/segment

@@ -72,7 +72,13 @@ def tables(hub, repo):
 
 
 def test_a_pushed_dataset_is_private_self_contained_and_trains_the_same(hub, client, repo, folder, tiny, tmp_path):
-    keys = {"model": tiny("llava"), "per_device_train_batch_size": 4, "num_train_epochs": 2, "max_new_tokens": 2}
+    keys = {
+        "model": tiny("llava"),
+        "per_device_train_batch_size": 4,
+        "num_train_epochs": 2,
+        "max_new_tokens": 2,
+        "val_fraction": None,
+    }
     local = train(tmp_path / "local", data=folder, **keys)
     assert command(client, "push", folder, repo) is None
     originals = sorted(path.read_bytes() for path in (tmp_path / "raw").glob("*.png"))
@@ -93,13 +99,19 @@ def test_a_pushed_dataset_is_private_self_contained_and_trains_the_same(hub, cli
     assert_same_training(tmp_path / "remote", tmp_path / "local")
     assert remote["eval_loss"] == pytest.approx(local["eval_loss"], rel=1e-5)
     with pytest.raises(UserError, match="another image setting|another tokenizer"):
-        client(train, tmp_path / "other", data=repo, model=tiny("internvl"))
+        client(train, tmp_path / "other", data=repo, model=tiny("internvl"), val_fraction=None)
 
 
 def test_streaming_stores_no_training_image_and_sees_every_example(client, repo, folder, tiny, tmp_path):
     command(client, "push", folder, repo)
     # With every example in each step, their order does not matter.
-    keys = {"model": tiny("llava"), "per_device_train_batch_size": 32, "num_train_epochs": 2, "adam_epsilon": 1e-3}
+    keys = {
+        "model": tiny("llava"),
+        "per_device_train_batch_size": 32,
+        "num_train_epochs": 2,
+        "adam_epsilon": 1e-3,
+        "val_fraction": None,
+    }
     before = set(_cached_images())
     client(train, tmp_path / "streamed", data=repo, streaming=True, **keys)
     held_out = {key for keys in load_prepared(folder)["validation"]["image_keys"] for key in keys}

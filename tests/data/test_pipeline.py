@@ -167,6 +167,14 @@ def test_an_official_split_wins_even_under_another_coco_name(model, tmp_path):
         prepare(model=model, data=tmp_path / "b.json", eval_data=tmp_path / "b.json")
 
 
+def test_text_records_with_the_same_position_in_two_splits_are_unrelated(model, tmp_path):
+    files = [
+        write(photo(tmp_path / side / "a.png").with_name("chat.json"), [dialogue(side, "A")])
+        for side in ("train", "val")
+    ]
+    assert prepare(model=model, data=files[0], eval_data=files[1])[1].manifest.examples == {"train": 1, "validation": 1}
+
+
 def test_openassistant_is_split_by_tree(model, sample):
     splits = prepare(model=model, data=sample / "oasst.jsonl", max_rank=1, val_fraction=0.25)[1].splits
     train, held_out = ({kin[0] for kin in split["kin"]} for split in (splits["train"], splits["validation"]))

@@ -11,7 +11,7 @@ from vlm_hf.data.prepared import column
 MAX_HELD_OUT = 1000  # groups of one source
 
 
-def related_groups(dataset: Dataset) -> np.ndarray:
+def related_groups(dataset: Dataset, official: np.ndarray | None = None) -> np.ndarray:
     """For each row, a hash that it has in common with every row linked to it by a picture or a kin name."""
     parents: dict[int, int] = {}
 
@@ -21,9 +21,13 @@ def related_groups(dataset: Dataset) -> np.ndarray:
         return node
 
     nodes = []
-    for batch in dataset.select_columns(["id", "source", "image_keys", "kin"]).iter(10_000):
-        for id, source, keys, kin in zip(batch["id"], batch["source"], batch["image_keys"], batch["kin"], strict=True):
-            names = [xxhash.xxh3_64_intdigest(name.encode()) for name in keys + kin or [f"{source}/{id}"]]
+    for batch in dataset.select_columns(["record", "source", "image_keys", "kin"]).iter(10_000):
+        for record, source, keys, kin in zip(
+            *(batch[name] for name in ("record", "source", "image_keys", "kin")), strict=True
+        ):
+            # Ids are often just positions, so an official split's say nothing about a training file's.
+            own = f"{source}/{record}/{official is not None and official[len(nodes)]}"
+            names = [xxhash.xxh3_64_intdigest(name.encode()) for name in keys + kin or [own]]
             lowest, *others = sorted({root(name) for name in names})
             parents.update(dict.fromkeys(others, lowest))
             nodes.append(lowest)
@@ -36,7 +40,7 @@ def split(dataset: Dataset, official: np.ndarray, fractions: dict[str, float]) -
     `fractions` has the share of its groups that each source holds out. They are chosen by hash and not by seed, so
     that a second phase holds out the pictures that the first did.
     """
-    groups = related_groups(dataset)
+    groups = related_groups(dataset, official)
     free = ~np.isin(groups, groups[official])
     rows_of = defaultdict(list)
     for row, source in enumerate(column(dataset, "source")):

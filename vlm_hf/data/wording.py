@@ -13,7 +13,6 @@ _BLANKED = str.maketrans(STAND_INS, " " * len(STAND_INS))
 REGION = ("Describe region {}.", "What is in region {}?", "Name what region {} shows.")
 REGIONS = ("Describe the picture, using the regions {}.", "How do the regions {} relate? Answer with a caption.")
 SEGMENT = ("Segment: {}", "Give a mask for this: {}", "Outline the following in the picture: {}")
-SEGMENTED = (f"Here it is:{SEG}", f"The mask:{SEG}")
 GROUNDED_CAPTION = (
     "Describe the picture, with a mask for each thing that you name.",
     "Write a caption and segment what it mentions.",
@@ -41,7 +40,8 @@ def grounding_turn(task: str, facts: Turn, choice: int = 0) -> Turn:
     if task == "region":
         prompt = pick(REGION if len(facts.boxes) == 1 else REGIONS).format(", ".join(BOX * len(facts.boxes)))
     elif task == "segment":
-        prompt, answer = pick(SEGMENT).format(phrase), pick(SEGMENTED)
+        # As in a grounded caption, [SEG] follows its phrase, so its state depends on that from the first step.
+        prompt, answer = pick(SEGMENT).format(phrase), f"{OPEN} {phrase}{CLOSE}{SEG}"
     else:
         prompt = pick(GROUNDED_CAPTION)
         for start, end in (mask.span for mask in reversed(facts.masks)):
