@@ -78,7 +78,8 @@ class Intake:
                     )
                 earlier, pending = pending, [(usable, worker.submit(self._encode, usable, source))] if usable else []
                 for examples, encoding in earlier:
-                    yield self._shard(examples, *encoding.result(), source, tally)
+                    threads, encoded = encoding.result()
+                    yield self._shard(examples, threads, encoded, source, tally)
 
     def _items(self, source: Source) -> Iterator[Example | Dropped]:
         for item in sources.read(source):

@@ -20,7 +20,7 @@ def related_groups(dataset: Dataset, official: np.ndarray | None = None) -> np.n
             parents[node] = node = parents.get(parent, parent)
         return node
 
-    nodes = []
+    nodes: list[int] = []
     for batch in dataset.select_columns(["record", "source", "image_keys", "kin"]).iter(10_000):
         for record, source, keys, kin in zip(
             *(batch[name] for name in ("record", "source", "image_keys", "kin")), strict=True
