@@ -9,8 +9,12 @@ eval_data:
   - {name: phrases, path: refer/refs(unc).p, split: val}
   - {name: grounded, path: gcg_val.json}
 max_tiles: 1
-draws_per_epoch: 800
+draws_per_epoch: 600
+per_device_train_batch_size: 6
+per_device_eval_batch_size: 12
 learning_rate: 5e-4
+adam_beta2: 0.95
+lr_scheduler_type: linear
 logging_steps: 2
 max_new_tokens: 32
 output_dir: outputs/hybrid

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import interpolate, layer_norm
 from torchvision.ops import roi_align
 from transformers import (
     AutoModel,
@@ -56,6 +57,7 @@ class Grounding(nn.Module):
         use_small_blocks(self.sam.vision_encoder)
         prompt_width = self.sam.config.mask_decoder_config.hidden_size
         self.prompts = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, prompt_width))
+        self.match = nn.Linear(width, prompt_width, bias=False)
 
     def token_rows(self, of_head: bool, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The new tokens' ids, and what is added to their rows."""
@@ -65,14 +67,21 @@ class Grounding(nn.Module):
     def masks(self, embeddings: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
         """[masks, side, side] logits over SAM's padded input, from each mask's image embedding and [SEG] state."""
         _, no_mask = self.sam.prompt_encoder(input_points=None, input_labels=None, input_boxes=None, input_masks=None)
+        positions = self.sam.get_image_wide_positional_embeddings()
         logits, quality = self.sam.mask_decoder(
             image_embeddings=embeddings,
-            image_positional_embeddings=self.sam.get_image_wide_positional_embeddings().expand(len(states), -1, -1, -1),
+            image_positional_embeddings=positions.expand(len(states), -1, -1, -1),
             sparse_prompt_embeddings=self.prompts(states)[:, None, None],
             dense_prompt_embeddings=no_mask,
             multimask_output=False,
         )
-        return logits[:, 0, 0] + 0 * quality  # DDP needs a gradient for every weight that learns
+        # Alone, the decoder soon learns to outline every object and to ignore the prompt, and then gives the state no
+        # gradient. This direct match with the frozen features always gives it one.
+        cells = layer_norm(embeddings.movedim(1, -1), embeddings.shape[1:2]) + positions.movedim(1, -1)
+        query = self.match(layer_norm(states, states.shape[-1:]))
+        matched = torch.einsum("mhwc,mc->mhw", cells.to(query.dtype), query) * cells.shape[-1] ** -0.5
+        logits = logits[:, 0, 0] + interpolate(matched[:, None], logits.shape[-2:], mode="bilinear")[:, 0]
+        return logits + 0 * quality  # DDP needs a gradient for every weight that learns
 
 
 class Grounded(nn.Module):

@@ -43,6 +43,7 @@ def ground(model: PreTrainedModel, processor: ProcessorMixin, config: Config) ->
     grounded.load_state_dict(model.state_dict(), strict=False, assign=True)
     heads = grounded.grounding = type(grounded.grounding)(shape)
     heads.sam.load_state_dict(sam.state_dict())
+    heads.match.weight.zero_()
     # The new rows start as the mean row, so this is all that tells the new tokens apart.
     heads.tokens.weight.normal_(std=float(model.get_input_embeddings().weight.float().std()) / 2)
     grounded.tie_weights()
