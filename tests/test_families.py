@@ -14,6 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, Tr
 from vlm_hf import DataCollatorForVis2Seq, load_prepared
 from vlm_hf.cli import main
 from vlm_hf.families import FAMILIES, family_of
+from vlm_hf.modeling.attention import use_tiles
 from vlm_hf.modeling.forward import FastForward
 
 ASSEMBLED = {"clip+phi": ("clip", "phi"), "siglip+chat": ("siglip", "chat"), "clip+gpt2": ("clip", "gpt2")}
@@ -72,11 +73,22 @@ def load(case, attention="sdpa"):
     return model.eval()
 
 
-def fast_batch(case, model, examples, **options):
+def fast_collator(case, model, **options):
     collator = DataCollatorForVis2Seq(case.processor, model, **options)
     FastForward(model, collator.family)
     collator.fast = bool(collator.family.model_types)
-    return collator(examples)
+    return collator
+
+
+def fast_batch(case, model, examples, **options):
+    return fast_collator(case, model, **options)(examples)
+
+
+def assert_same_gradients(model, gradients):
+    ours = reference.gradients(model)
+    for side, other in ((ours, gradients), (gradients, ours)):  # a gradient of zero may be a rounding error on one side
+        side |= {key: torch.zeros_like(value) for key, value in other.items() if key not in side}
+    assert distance(ours, gradients) < 1e-4
 
 
 def test_every_family_is_in_the_contract(case):
@@ -110,10 +122,24 @@ def test_fast_gradients_equal_the_stock_models_on_separate_rows(case, name, atte
     fast = model(**batch)["loss"]
     fast.backward()
     assert fast.item() == pytest.approx(loss, rel=1e-5)
-    ours = reference.gradients(model)
-    for side, other in ((ours, gradients), (gradients, ours)):  # a gradient of zero may be a rounding error on one side
-        side |= {key: torch.zeros_like(value) for key, value in other.items() if key not in side}
-    assert distance(ours, gradients) < 1e-4
+    assert_same_gradients(model, gradients)
+
+
+@everyone
+def test_short_passes_with_tiled_attention_add_up_to_the_same_gradients(case, name):
+    case = case(name)
+    model = load(case)
+    loss, gradients = reference.loss_and_gradients(model, case.processor, case.records)
+    collator = fast_collator(case, model)
+    use_tiles(model)
+    collator.pass_tokens = sum(len(example["input_ids"]) for example in case.examples) // 4
+    passes = collator.passes(case.examples)
+    assert (len(passes) > 1) == (name not in PLAIN_ROWS)
+    count = sum((batch["labels"] != -100).sum() for batch in passes)
+    fast = sum(model(**batch, num_items_in_batch=count)["loss"] for batch in passes)
+    fast.backward()
+    assert fast.item() == pytest.approx(loss, rel=1e-5)
+    assert_same_gradients(model, gradients)
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "clip+phi", "qwen25"])

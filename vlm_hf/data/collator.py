@@ -14,7 +14,7 @@ from vlm_hf.data.embeddings import open_embedding
 from vlm_hf.data.encoding import before_last_answer
 from vlm_hf.data.geometry_batch import GeometryBatcher
 from vlm_hf.data.images import open_image
-from vlm_hf.data.layout import Attention, Strand, Tree, grow_trees, pack, same_image, shared_rows, stack
+from vlm_hf.data.layout import Attention, Layout, Strand, Tree, grow_trees, pack, same_image, shared_rows, spread, stack
 from vlm_hf.errors import UserError
 from vlm_hf.families import family_of
 from vlm_hf.modeling.cache import FeatureCache
@@ -50,11 +50,12 @@ class DataCollatorForVis2Seq:
         self.fast = False
         self.cache: FeatureCache | None = None
         self.always_an_image = self.family.images_lead
+        self.pass_tokens: int | None = None  # set on a CPU, where short passes are as fast and take less memory
         self.share_rows = False
         grounded = model is not None and is_grounded(model.config)
         self.geometry = GeometryBatcher(model.config.grounding, self.share_images) if model and grounded else None
         if model is not None:
-            self.attention = Attention.of(model)
+            self.attention = Attention.of(self.family.language_model(model))
             obstacle = self.family.sharing_obstacle(model)
             if obstacle and self.share_images:
                 log.info(f"Each example gets a row of its own: {obstacle}.")
@@ -73,13 +74,14 @@ class DataCollatorForVis2Seq:
             raise UserError("A stock model takes no boxes or masks. Train on this data with recipes/ground.py.")
         examples = shown = self._with_an_image(examples)
         strands = [self._strand(example, example["input_ids"]) for example in examples]
-        rows = pack(grow_trees(strands, self.family.slot_id)) if self.share_rows else []
-        if 0 < len(rows) < len(strands):
-            shown = [tree.strands[0].example for row in rows for tree in row]  # one for each copy of an image's tokens
-            examples = [strand.example for row in rows for tree in row for strand in tree.strands]
-            batch: dict[str, Any] = self._masked_rows(rows)
+        layout = pack(strands, self.family.slot_id, skips_masked=bool(self.pass_tokens)) if self.share_rows else None
+        if layout and len(layout.rows) < len(strands):
+            trees = [tree for row in layout.rows for tree in row]
+            shown = [tree.strands[0].example for tree in trees]  # one for each copy of an image's tokens
+            examples = [strand.example for tree in trees for strand in tree.strands]
+            batch: dict[str, Any] = self._masked_rows(layout)
         elif self.fast and self.family.bidirectional_images:  # the stock model would have built this mask
-            batch = self._masked_rows([[Tree([strand], 0)] for strand in strands])
+            batch = self._masked_rows(Layout([[Tree([strand], 0)] for strand in strands]))
         elif self.family.encoder_decoder:
             answers = [np.append(strand.labels[strand.labels != IGNORE], IGNORE) for strand in strands]
             batch = self._prompt_rows(examples) | {"labels": stack(answers, IGNORE)}
@@ -93,6 +95,14 @@ class DataCollatorForVis2Seq:
         if self.fast and self.geometry:
             batch["pictures"]["geometry"] |= self.geometry.masks(examples, self.cache)
         return batch, examples
+
+    def passes(self, examples: Sequence[dict]) -> list[dict[str, Any]]:
+        """The examples as batches whose losses add up: one batch, unless `pass_tokens` is set."""
+        if not (self.pass_tokens and self.share_rows and examples):
+            return [self(examples)]
+        trees = grow_trees([self._strand(example, example["input_ids"]) for example in examples], self.family.slot_id)
+        rows = spread(trees, min(-(-sum(map(len, trees)) // self.pass_tokens), len(trees))).rows
+        return [self([strand.example for tree in row for strand in tree.strands]) for row in rows]
 
     def prompts(self, examples: Sequence[dict]) -> dict[str, Any]:
         """A batch for generation: each example up to its last answer."""
@@ -131,8 +141,8 @@ class DataCollatorForVis2Seq:
         mask = stack([np.ones_like(strand.ids) for strand in strands], 0, left)  # not from the pad id, which may be EOS
         return {"input_ids": ids, "attention_mask": mask, **self.family.token_inputs(ids)}
 
-    def _masked_rows(self, rows: list[list[Tree]]) -> dict[str, Any]:
-        batch = shared_rows(rows, self.pad_id)
+    def _masked_rows(self, layout: Layout) -> dict[str, Any]:
+        batch = shared_rows(layout, self.pad_id)
         visible, steps = batch.pop("visible"), batch.pop("steps")
         if self.family.bidirectional_images:
             visible |= same_image(batch["input_ids"] == self.family.slot_id)

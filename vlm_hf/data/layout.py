@@ -6,15 +6,18 @@ earlier tokens of its own branch, at the positions that it would have in a row o
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from vlm_hf import private
 from vlm_hf.modeling.loss import IGNORE
 
 # The mask grows with the square of a row. A tree stops growing at this many tokens, or at twice its first example.
 ROW_TOKENS = 2048
+ATTENTION_PARITY = 12_288  # a row's width at which attention costs as much as the rest: 6 x a hidden size of 2,048
 
 
 @dataclass
@@ -34,16 +37,17 @@ class Tree:
     prefix: int
 
     def __len__(self) -> int:
-        return self.prefix + sum(end - self.prefix for end in self.ends())
+        return self.prefix + sum(end - self.prefix for end in self.ends)
 
+    @cached_property
     def ends(self) -> list[int]:
         """Where each strand's last label stands. What follows it cannot change the loss."""
         return [len(strand.ids) - int(np.argmax(strand.labels[::-1] != IGNORE)) for strand in self.strands]
 
-    def pieces(self) -> list[tuple[Strand, slice]]:
-        """The prefix, then each branch."""
-        branches = [(strand, slice(self.prefix, end)) for strand, end in zip(self.strands, self.ends(), strict=True)]
-        return [(self.strands[0], slice(self.prefix)), *branches]
+    def pieces(self, start: int) -> list[tuple[Strand, slice]]:
+        """The prefix from `start` on, then each branch."""
+        branches = [(strand, slice(self.prefix, end)) for strand, end in zip(self.strands, self.ends, strict=True)]
+        return [(self.strands[0], slice(start, self.prefix)), *branches]
 
 
 def grow_trees(strands: list[Strand], slot_id: int) -> list[Tree]:
@@ -58,8 +62,7 @@ def grow_trees(strands: list[Strand], slot_id: int) -> list[Tree]:
         tree = Tree([first], _longest_prefix(first))
         for strand in others:
             prefix = min(tree.prefix, _longest_prefix(strand))
-            differences = np.flatnonzero(strand.ids[:prefix] != tree.strands[0].ids[:prefix])
-            grown = Tree([*tree.strands, strand], int(differences[0]) if len(differences) else prefix)
+            grown = Tree([*tree.strands, strand], _common(strand.ids[:prefix], tree.strands[0].ids[:prefix]))
             if len(grown) > max(ROW_TOKENS, 2 * len(first.ids)):
                 trees.append(tree)
                 grown = Tree([strand], _longest_prefix(strand))
@@ -73,20 +76,46 @@ def _longest_prefix(strand: Strand) -> int:
     return min(max(int(np.argmax(strand.labels != IGNORE)) - 1, 0), strand.own_from or len(strand.ids))
 
 
-def pack(trees: list[Tree]) -> list[list[Tree]]:
-    """Rows no longer than the longest tree, with short trees side by side."""
-    rows: list[list[Tree]] = []
-    room: list[int] = []
-    width = max(map(len, trees))
+def _common(*rows: np.ndarray) -> int:
+    """How many tokens the rows begin with in common."""
+    length = min(map(len, rows))
+    return int(np.stack([row[:length] == rows[0][:length] for row in rows]).all(0).cumprod().sum())
+
+
+@dataclass
+class Layout:
+    """Trees side by side in rows. Each row holds their `opening`, such as a system prompt, once."""
+
+    rows: list[list[Tree]]
+    opening: int = 0
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.opening + sum(len(tree) - self.opening for tree in row) for row in self.rows]
+
+
+def spread(trees: list[Tree], count: int, opening: int = 0) -> Layout:
+    """`count` rows of near-equal length."""
+    layout, lengths = Layout([[] for _ in range(count)], opening), [0] * count
     for tree in sorted(trees, key=len, reverse=True):
-        length = len(tree)
-        row = next((row for row, free in enumerate(room) if free >= length), len(rows))
-        if row == len(rows):
-            rows.append([])
-            room.append(width)
-        rows[row].append(tree)
-        room[row] -= length
-    return rows
+        shortest = lengths.index(min(lengths))
+        layout.rows[shortest].append(tree)
+        lengths[shortest] += len(tree) - opening
+    return layout
+
+
+def pack(strands: list[Strand], slot_id: int, skips_masked: bool = False) -> Layout:
+    """The cheapest rows. Wider ones hold less padding, but more masked attention, unless that is skipped."""
+    trees = grow_trees(strands, slot_id)
+    prefixes = [tree.strands[0].ids[: tree.prefix] for tree in trees]
+    opening = _common(*(ids[: np.argmax(np.append(ids, slot_id) == slot_id)] for ids in prefixes))
+    widest, tried = max(ROW_TOKENS, *map(len, trees)), []
+    for count in range(len(trees), 0, -1):
+        layout = spread(trees, count, opening)
+        if (width := max(layout.lengths)) > widest:
+            break
+        tried.append((count * width * (1 if skips_masked else 1 + width / ATTENTION_PARITY), count, layout))
+    return min(tried)[2]
 
 
 def stack(rows: list[np.ndarray], padding: int, left: bool = False) -> torch.Tensor:
@@ -99,23 +128,25 @@ def stack(rows: list[np.ndarray], padding: int, left: bool = False) -> torch.Ten
     return torch.from_numpy(stacked)
 
 
-def shared_rows(rows: list[list[Tree]], pad_id: int) -> dict[str, torch.Tensor]:
+def shared_rows(layout: Layout, pad_id: int) -> dict[str, torch.Tensor]:
     """The tensors of packed trees, with `visible`, a boolean [rows, queries, keys] mask, and `steps`, each token's
     place in its own example."""
     ids, labels, positions, steps, prefixes, owners = [], [], [], [], [], []
-    for row in rows:
-        pieces = [piece for tree in row for piece in tree.pieces()]
+    for row in layout.rows:
+        pieces = [(row[0].strands[0], slice(layout.opening))]
+        pieces += [piece for tree in row for piece in tree.pieces(layout.opening)]
         lengths = [len(strand.ids[span]) for strand, span in pieces]
         ids.append(np.concatenate([strand.ids[span] for strand, span in pieces]))
         labels.append(np.concatenate([strand.labels[span] for strand, span in pieces]))
         positions.append(np.concatenate([strand.positions[..., span] for strand, span in pieces], axis=-1))
         steps.append(np.concatenate([np.arange(len(strand.ids))[span] for strand, span in pieces]))
         # Each token is numbered by its own piece, and by the piece that is its tree's prefix.
-        counts = np.array([len(tree.strands) + 1 for tree in row])
+        counts = np.array([1, *(len(tree.strands) + 1 for tree in row)])
         owners.append(np.arange(len(pieces)).repeat(lengths))
         prefixes.append((counts.cumsum() - counts).repeat(counts).repeat(lengths))
     owner, prefix = stack(owners, -1), stack(prefixes, -1)  # padding sees padding, so no query is left without a key
     visible = (owner[:, None, :] == owner[:, :, None]) | (owner[:, None, :] == prefix[:, :, None])
+    visible[:, :, : layout.opening] = True
     return {
         "input_ids": stack(ids, pad_id),
         "labels": stack(labels, IGNORE),
@@ -134,11 +165,11 @@ class Attention:
     additive: torch.dtype | None  # eager attention adds its mask to the scores, where a boolean one masks nothing
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Attention":
-        config = model.config.get_text_config()
+    def of(cls, language: PreTrainedModel) -> "Attention":
+        config = language.config
         kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
         window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
-        return cls(window, len(kinds) > 1, model.dtype if config._attn_implementation == "eager" else None)
+        return cls(window, len(kinds) > 1, language.dtype if private.attention(language) == "eager" else None)
 
     def masks(self, visible: torch.Tensor, steps: torch.Tensor) -> torch.Tensor | dict[str, torch.Tensor]:
         if not self.window or steps.max() < self.window:

@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 from vlm_hf.data.embeddings import holder
 from vlm_hf.data.geometry import stored_masks
 from vlm_hf.data.images import open_image
-from vlm_hf.data.layout import Strand, grow_trees, pack
+from vlm_hf.data.layout import Strand, pack
 from vlm_hf.data.loading import describe
 from vlm_hf.data.mixture import Mixture
 from vlm_hf.data.prepared import Prepared, require_images
@@ -37,7 +37,7 @@ class Overview:
         tokens: Counter[str] = Counter()
         for start in range(0, len(strands), self.batch_size):
             batch = strands[start : start + self.batch_size]
-            rows = [sum(map(len, row)) for row in pack(grow_trees(batch, self.family.slot_id))]
+            rows = pack(batch, self.family.slot_id).lengths
             tokens["plain"] += len(batch) * max(len(strand.ids) for strand in batch)
             tokens.update(shared=len(rows) * max(rows), used=sum(rows))
         learned = sum(int((strand.labels != IGNORE).sum()) for strand in strands) / len(strands)

@@ -17,12 +17,15 @@ from vlm_hf.data.collator import DataCollatorForVis2Seq
 from vlm_hf.data.encoding import Encoder, before_last_answer
 from vlm_hf.data.geometry import from_sam_grid
 from vlm_hf.evaluation.questions import Answer, Question, grade
+from vlm_hf.modeling.attention import use_tiles
 from vlm_hf.modeling.cache import FeatureCache
 from vlm_hf.modeling.checkpoints import unwrapped
 from vlm_hf.modeling.forward import FastForward
 from vlm_hf.modeling.grounded import is_grounded
 from vlm_hf.modeling.grounded_forward import GroundedForward
 from vlm_hf.modeling.loss import IGNORE
+
+PASS_TOKENS = 900
 
 
 class Evaluator:
@@ -43,6 +46,10 @@ class Evaluator:
         self.in_step = is_deepspeed_zero3_enabled()  # all ranks must call the same modules equally often
         collator.fast = bool(collator.family.model_types)
         collator.always_an_image = self.forward.images_learn or self.in_step
+        if args.device.type == "cpu" and collator.fast and not config.attn_implementation:
+            use_tiles(self.model)
+            if args.world_size == 1 and not args.deepspeed:  # ranks would have to make equally many passes
+                collator.pass_tokens = PASS_TOKENS
         self.stop_ids = Encoder(collator.processor).stop_ids(self.model)
 
     def use_cache(self, cache: FeatureCache) -> None:
@@ -64,15 +71,12 @@ class Evaluator:
         with self._inference():
             for rows in self._my_share(batches, "Held-out loss"):
                 examples = [dataset[row] for dataset, row in rows]
-                batch = send_to_device(self.collator(examples), self.args.device)
-                sums = self.model(**batch, num_items_in_batch=1, masks_in_step=1)
-                sums = {term: sums[term].item() for term in self.weights if term in sums} or {
-                    "loss": sums["loss"].item()
-                }
-                sums |= {
-                    "tokens": int((batch["labels"] != IGNORE).sum()),
-                    "masks": sum(len(e["masks"]) for e in examples),
-                }
+                sums = Counter(masks=sum(len(example["masks"]) for example in examples))
+                for batch in send_to_device(self.collator.passes(examples), self.args.device):
+                    output = self.model(**batch, num_items_in_batch=1, masks_in_step=1)
+                    terms = [term for term in self.weights if term in output] or ["loss"]
+                    sums.update({term: output[term].item() for term in terms})
+                    sums["tokens"] += int((batch["labels"] != IGNORE).sum())
                 mine += [(example["source"], sums) for example in examples[:1]]
         totals: dict[str, Counter] = defaultdict(Counter)
         for source, sums in gather_object(mine):

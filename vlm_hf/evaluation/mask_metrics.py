@@ -11,7 +11,8 @@ from pycocotools import mask as coco
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from vlm_hf.modeling.checkpoints import model_errors, whole_models
+from vlm_hf.modeling.checkpoints import model_errors
+from vlm_hf.private import whole_models
 from vlm_hf.record import Rle
 
 Grounded = list[tuple[str, Rle]]  # the phrases of one picture's caption, each with its mask

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from transformers import PreTrainedModel, ProcessorMixin
 
+from vlm_hf import private
 from vlm_hf.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -134,12 +135,13 @@ class Family:
         if not self.model_types:
             return f"sharing has not been checked for {model.config.model_type} models"
         language = self.language_model(model)
-        kinds = set(getattr(language.config, "layer_types", None) or ())
-        recurrent = getattr(language, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}
-        if recurrent or not language.is_backend_compatible():
+        kinds = {
+            kind for key in ("layer_types", "layers_block_type") for kind in getattr(language.config, key, 0) or ()
+        }
+        if kinds - {"full_attention", "sliding_attention"} or not language.is_backend_compatible():
             return "this language model has layers that ignore a mask or the positions"
-        if language.config._attn_implementation not in ("sdpa", "eager"):
-            return f"{language.config._attn_implementation} takes no mask of that shape"
+        if private.attention(language) not in ("sdpa", "eager", "tiled"):
+            return f"{private.attention(language)} takes no mask of that shape"
         return None
 
     def tower(self, model: PreTrainedModel) -> torch.nn.Module:

@@ -12,7 +12,6 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
-from transformers.integrations import deepspeed
 from transformers.utils import cached_file
 
 from vlm_hf.errors import UserError
@@ -42,18 +41,6 @@ def model_errors(name: str) -> Iterator[None]:
             f"{name} is not a folder, and does not load from the Hub: {cause}\n"
             "Check the name and the network; a gated or private model needs `hf auth login`."
         ) from error
-
-
-@contextmanager
-def whole_models() -> Iterator[None]:
-    """Under ZeRO-3, transformers would spread over all ranks a model that one rank loads for itself."""
-    settings = deepspeed._hf_deepspeed_config_weak_ref  # it has a public setter, but no getter
-    deepspeed.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        if settings and settings():
-            deepspeed.set_hf_deepspeed_config(settings())
 
 
 def optional_text(name: str, file: str) -> str | None:

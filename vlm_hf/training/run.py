@@ -15,6 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 from transformers import ProcessorMixin, TrainingArguments, set_seed
 
+from vlm_hf import private
 from vlm_hf.config import Config
 from vlm_hf.data.prepared import Prepared
 from vlm_hf.data.push import claim_repo
@@ -23,7 +24,7 @@ from vlm_hf.evaluation.questions import write_predictions
 from vlm_hf.evaluation.report import summary, write_report
 from vlm_hf.files import atomic_folder, digest, locked, read_json, write_json
 from vlm_hf.modeling.assemble import assemble
-from vlm_hf.modeling.checkpoints import BASE, base_of, load_merged, model_config, run_file, whole_models, write_run_file
+from vlm_hf.modeling.checkpoints import BASE, base_of, load_merged, model_config, run_file, write_run_file
 from vlm_hf.modeling.grounded import is_grounded
 from vlm_hf.modeling.new_grounded import ground
 from vlm_hf.modeling.new_llava import restore_tower
@@ -110,12 +111,11 @@ class Run(ExitStack):
         with locked(base):
             if not (base / f".{self.state['id']}").exists():  # a node with a disk of its own may hold an older run's
                 set_seed(self.args.seed)
-                with whole_models(), atomic_folder(base) as draft:
+                with private.whole_models(), atomic_folder(base) as draft:
                     model = load_merged(config.model) if config.model else assemble(config, processor)
                     restore_tower(model, processor)
                     model = ground(model, processor, config) if grounding else model
-                    model.should_save_on_this_rank = lambda _: True  # transformers would write on rank 0 alone
-                    model.save_pretrained(draft)
+                    private.save_on_any_rank(model, draft)
                     (draft / f".{self.state['id']}").touch()
         return str(base)
 

@@ -119,7 +119,7 @@ class Vis2SeqTrainer(Trainer):
         return DataLoader(
             self.train_dataset,
             batch_sampler=self.sampler,
-            collate_fn=self.data_collator,
+            collate_fn=self.data_collator.passes,
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory,
             persistent_workers=args.dataloader_persistent_workers,
@@ -131,10 +131,19 @@ class Vis2SeqTrainer(Trainer):
         """A step's micro-batches, and its number of labels over all ranks. Each batch is told its number of masks."""
         # Resumed from its last checkpoint, Trainer would take one step more.
         step = list(islice(batches, count if self.state.global_step < self.state.max_steps else 0))
-        labels = sum(int((batch["labels"] != IGNORE).sum()) for batch in step)
-        masks = sum(len(batch["pictures"]["geometry"]["targets"]) for batch in step if self.data_collator.geometry)
+        passes = [batch for micro_batch in step for batch in micro_batch]
+        labels = sum(int((batch["labels"] != IGNORE).sum()) for batch in passes)
+        masks = sum(len(batch["pictures"]["geometry"]["targets"]) for batch in passes if self.data_collator.geometry)
         totals = self.accelerator.reduce(torch.tensor([labels, masks], device=device), "sum")
-        return [batch | {"masks_in_step": int(totals[1])} for batch in step], totals[0]
+        for batch in passes:
+            batch["masks_in_step"] = int(totals[1])
+        # Trainer counts the ids for include_num_input_tokens_seen.
+        ids = [torch.cat([batch["input_ids"].flatten() for batch in micro_batch]) for micro_batch in step]
+        return [{"passes": each, "input_ids": row} for each, row in zip(step, ids, strict=True)], totals[0]
+
+    def training_step(self, model: torch.nn.Module, inputs: dict, num_items_in_batch: torch.Tensor) -> torch.Tensor:
+        one_pass = super().training_step
+        return sum(one_pass(model, batch, num_items_in_batch) for batch in inputs["passes"])
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict, **options: Any) -> torch.Tensor:
         loss, outputs = super().compute_loss(model, inputs, **options | {"return_outputs": True})

@@ -24,6 +24,7 @@ from vlm_hf.errors import UserError
 from vlm_hf.families import Family, family_of
 from vlm_hf.families.base import LAYER
 from vlm_hf.modeling.checkpoints import load_weights, model_config, unwrapped
+from vlm_hf.modeling.lora import fuse_adapters
 from vlm_hf.training.arguments import compute_dtype
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ def load_model(
     for layer in model.modules():
         if isinstance(layer, LoraLayer):  # autocast would only undo its cast of every input to fp32
             layer.cast_input_dtype_enabled = False
+    if not (config.load_in_4bit or is_deepspeed_zero3_enabled()):
+        fuse_adapters(model)
     learned, total = (
         sum(
             getattr(weight, "ds_numel", weight.numel())

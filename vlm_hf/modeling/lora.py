@@ -1,0 +1,23 @@
+"""LoRA's update added inside its last matrix product, where PEFT takes two more passes over the layer's output."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from peft.tuners.lora import Linear
+
+
+def fuse_adapters(model: torch.nn.Module) -> None:
+    """For the plain adapters that we train. Not under ZeRO-3, which gathers a weight only as its module is called."""
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            layer.forward = functools.partial(_forward, layer, layer.forward)
+
+
+def _forward(layer: Linear, stock: Callable, states: torch.Tensor) -> torch.Tensor:
+    if layer.disable_adapters or layer.merged:
+        return stock(states)
+    [name], tokens = layer.active_adapters, states.flatten(0, -2)
+    output, down = layer.base_layer(tokens), layer.lora_A[name](tokens)
+    output.addmm_(down, layer.lora_B[name].weight.T.to(output.dtype), alpha=layer.scaling[name])
+    return output.unflatten(0, states.shape[:-1])

@@ -1,0 +1,41 @@
+"""Every use of a private name of torch or transformers. tests/test_private.py fails when one of them moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
+
+
+def attention(model: PreTrainedModel) -> str:
+    return model.config._attn_implementation
+
+
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """Of this model alone. The public setter also switches the models nested in it."""
+    model.config._attn_implementation = {"": name}
+
+
+def softmax_backward(grad: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """In one pass and in fp32 inside, where public operations would take three and round each."""
+    return torch.ops.aten._softmax_backward_data(grad, weights, -1, weights.dtype)
+
+
+@contextmanager
+def whole_models() -> Iterator[None]:
+    """Under ZeRO-3, transformers would spread over all ranks a model that one rank loads for itself."""
+    settings = deepspeed._hf_deepspeed_config_weak_ref  # it has a public setter, but no getter
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if settings and settings():
+            deepspeed.set_hf_deepspeed_config(settings())
+
+
+def save_on_any_rank(model: PreTrainedModel, folder: Path) -> None:
+    """transformers would write on rank 0 alone."""
+    model.should_save_on_this_rank = lambda _: True
+    model.save_pretrained(folder)
