@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install test lint train-caption train-instruct train-region train-segment train-hybrid
+.PHONY: install test lint bench train-caption train-instruct train-region train-segment train-hybrid
 
 install: .venv/installed
 
@@ -22,6 +22,9 @@ train-region train-segment: train-%: install
 
 train-hybrid: install
 	$(BIN)/python recipes/ground.py $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

@@ -58,7 +58,8 @@ def prepare(
     inputs: list[Input], config: Config, processor: ProcessorMixin, context: int | None, folder: Path | None = None
 ) -> Prepared:
     """Without `folder`, the result goes into the cache. Of several ranks on one file system, one does the work."""
-    fingerprint = _fingerprint(inputs, config, processor, context)
+    encoding = signature(processor)
+    fingerprint = _fingerprint(inputs, config, processor, [context, encoding])
     folder = Path(os.path.realpath(folder or cache_dir("prepared") / fingerprint))
     if folder.exists() and not is_prepared(folder) and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} holds other files than prepared data. Choose an empty output_dir.")
@@ -71,11 +72,11 @@ def prepare(
                 encoder = Encoder(processor, config.max_length, context)
                 embeddings = config.image_embeddings and os.path.abspath(config.image_embeddings)
                 intake = Intake(encoder, config.prompt or "", draft, folder, config.num_proc, embeddings)
-                _write(inputs, config, intake, fingerprint)
+                _write(inputs, config, intake, fingerprint, encoding)
         return open_prepared(folder)
 
 
-def _fingerprint(inputs: list[Input], config: Config, processor: ProcessorMixin, context: int | None) -> str:
+def _fingerprint(inputs: list[Input], config: Config, processor: ProcessorMixin, derived: list) -> str:
     described = [
         [asdict(item.entry), item.official, item.fraction]
         + (
@@ -87,9 +88,9 @@ def _fingerprint(inputs: list[Input], config: Config, processor: ProcessorMixin,
         for item in inputs
     ]
     settings = config.model_dump(include=IMAGE_KEYS | {"prompt", "max_length", "max_examples", "max_unusable"})
-    encoding = [processor.tokenizer.backend_tokenizer.to_str(), processor.chat_template, signature(processor)]
+    encoding = [processor.tokenizer.backend_tokenizer.to_str(), processor.chat_template]
     code = [path.read_text("utf-8") for part in ("sources", "data") for path in sorted((PACKAGE / part).glob("*.py"))]
-    return digest(described, settings, encoding, processor.image_processor.to_dict(), context, code)
+    return digest(described, settings, encoding, processor.image_processor.to_dict(), derived, code)
 
 
 def _stamp(paths: Iterable[str]) -> str:
@@ -124,7 +125,7 @@ def _require_nothing_foreign(folder: Path, inputs: list[Input]) -> None:
             raise UserError(f"{folder} would be replaced, but {foreign[0]} in it is not prepared data. Move that out.")
 
 
-def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str) -> None:
+def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str, encoding: dict[str, str]) -> None:
     draft, processor = intake.draft, intake.encoder.processor
     tallies: dict[str, Tally] = {}
     shards: list[tuple[Dataset, bool]] = []
@@ -168,7 +169,7 @@ def _write(inputs: list[Input], config: Config, intake: Intake, fingerprint: str
         fingerprint=fingerprint,
         content=digest(intake.content.hexdigest(), [item.ready.manifest.content for item in inputs if item.ready]),
         model=_public_name(config),
-        encoding=signature(processor),
+        encoding=encoding,
         prompt=intake.prompt,
         caption_template=templates.pop() if len(templates) == 1 else None,
         val_fraction=config.val_fraction,

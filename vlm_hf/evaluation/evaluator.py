@@ -25,7 +25,7 @@ from vlm_hf.modeling.grounded import is_grounded
 from vlm_hf.modeling.grounded_forward import GroundedForward
 from vlm_hf.modeling.loss import IGNORE
 
-PASS_TOKENS = 900
+PASS_TOKENS = 1024  # longer passes are barely faster on a CPU, and memory grows with them
 
 
 class Evaluator:

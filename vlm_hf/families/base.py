@@ -135,9 +135,8 @@ class Family:
         if not self.model_types:
             return f"sharing has not been checked for {model.config.model_type} models"
         language = self.language_model(model)
-        kinds = {
-            kind for key in ("layer_types", "layers_block_type") for kind in getattr(language.config, key, 0) or ()
-        }
+        keys = ("layer_types", "layers_block_type")
+        kinds = {kind for key in keys for kind in getattr(language.config, key, None) or ()}
         if kinds - {"full_attention", "sliding_attention"} or not language.is_backend_compatible():
             return "this language model has layers that ignore a mask or the positions"
         if private.attention(language) not in ("sdpa", "eager", "tiled"):

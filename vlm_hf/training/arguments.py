@@ -63,6 +63,8 @@ def training_arguments(config: Config) -> TrainingArguments:
     values.setdefault("per_device_eval_batch_size", values.get("per_device_train_batch_size", 8))
     if values["use_cpu"]:  # accelerate imports DeepSpeed in any run, which would warn as it looked for a GPU
         os.environ["DS_ACCELERATOR"] = "cpu"
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each new shape keeps its own kernel
+            os.environ.setdefault(name, "256")
         _keep_freed_memory()
     if values.get("deepspeed"):
         values["deepspeed"] = _deepspeed_config(values["deepspeed"])

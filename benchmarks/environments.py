@@ -1,0 +1,24 @@
+"""Each peer in an environment of its own, since they ask for different versions of transformers."""
+
+import subprocess
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+PEERS = {
+    "trl": ["trl==1.21.0", "peft"],
+    "swift": ["ms-swift==4.6.0"],
+    "llamafactory": ["llamafactory==0.9.5"],
+}
+
+
+def peer_python(peer: str, folder: Path) -> Path:
+    """Install the peer on our version of torch, unless that is done, and return its interpreter."""
+    wanted = [*PEERS[peer], *(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision"))]
+    python, done = folder / peer / "bin" / "python", folder / peer / "installed"
+    if not done.exists() or done.read_text().split() != wanted:
+        print(f"Installing {wanted[0]} into {folder / peer}", flush=True)
+        venv.create(folder / peer, clear=True, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        done.write_text(" ".join(wanted))
+    return python

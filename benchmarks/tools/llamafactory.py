@@ -1,0 +1,33 @@
+"""LLaMA-Factory's `train`. It has no plugin for SmolVLM's images."""
+
+import json
+from pathlib import Path
+
+from llamafactory.data.formatter import EmptyFormatter, StringFormatter
+from llamafactory.data.mm_plugin import get_mm_plugin
+from llamafactory.data.template import register_template
+from llamafactory.train.tuner import run_exp
+
+from benchmarks.tools.job import CHATS, LORA_ALPHA, LORA_RANK, Job, Stopwatch
+
+job = Job.given()
+chat = CHATS[job.family]
+register_template(
+    name="same",
+    format_prefix=EmptyFormatter(slots=[chat.start]),
+    format_user=StringFormatter(slots=[chat.question.format("{{content}}")]),
+    format_assistant=StringFormatter(slots=["{{content}}" + chat.end]),
+    mm_plugin=get_mm_plugin(name="llava", image_token="<image>"),
+)
+tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+columns = {"messages": "messages", "images": "images"}
+entry = {"file_name": job.data, "formatting": "sharegpt", "columns": columns, "tags": tags}
+Path(job.output_dir, "dataset_info.json").write_text(json.dumps({"work": entry}))
+tuning = {
+    "projector": {"finetuning_type": "full", "freeze_language_model": True, "freeze_multi_modal_projector": False},
+    "lora": {"finetuning_type": "lora", "lora_rank": LORA_RANK, "lora_alpha": LORA_ALPHA, "lora_target": "all"},
+}
+settings = {"stage": "sft", "do_train": True, "model_name_or_path": job.model, "template": "same", "cutoff_len": 4096}
+settings |= {"dataset": "work", "dataset_dir": job.output_dir, "overwrite_output_dir": True}
+settings |= {"disable_gradient_checkpointing": True}
+run_exp(settings | tuning[job.tune] | job.training(), [Stopwatch(job)])

@@ -1,0 +1,88 @@
+"""The work that every tool is given: one model folder, and one file of conversations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+
+from vlm_hf import sources
+from vlm_hf.config import DEFAULT_MODEL
+from vlm_hf.data.entries import entries
+from vlm_hf.modeling.assemble import assemble
+from vlm_hf.modeling.checkpoints import load_weights
+from vlm_hf.modeling.processors import load_processor
+from vlm_hf.record import Record, Thread
+from vlm_hf.sample import sample_folder
+from vlm_hf.settings import make_config
+
+MODELS = {
+    "llava": {"vision_model": "google/siglip-base-patch16-224", "text_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "smolvlm": {"model": DEFAULT_MODEL, "max_tiles": 1},
+}
+FILES = {  # in a data folder, and in the built-in sample
+    "captions": ("coco/annotations/captions_train2017.json", "captions_train.json"),
+    "single": ("llava/pretrain/blip_laion_cc_sbu_100.json", "captions_train.json"),
+    "dialogues": ("llava/llava_instruct_100.json", "llava_train.json"),
+    "text": ("oasst/en-validation.jsonl", "oasst.jsonl"),
+}
+PROMPT = "Describe this image."
+
+
+@dataclass
+class Work:
+    title: str
+    model: str
+    tune: str
+    data: str
+    images: int
+    recipe: str = "caption"
+    step: int = 20  # examples; the recipe's default
+    epochs: int = 1
+    # A peer's steps all cost the same where the examples are of one length, so it takes only one.
+    peer_steps: int | None = 1
+
+
+WORKS = {
+    "coco": Work("five captions an image, first epoch, projector", "llava", "projector", "captions", 50),
+    "epochs": Work("five captions an image, three epochs, LoRA", "smolvlm", "lora", "captions", 20, epochs=3),
+    "single": Work("one caption an image, first epoch, projector", "llava", "projector", "single", 100),
+    "dialogues": Work("dialogues and text, LoRA", "llava", "lora", "dialogues", 8, "instruct", 8, peer_steps=None),
+}
+
+
+def write_model(name: str, folder: Path) -> Path:
+    if not folder.exists():
+        config = make_config(MODELS[name])
+        processor = load_processor(config)
+        torch.manual_seed(0)
+        model = load_weights(config.model, torch.bfloat16) if config.model else assemble(config, processor)
+        model.to(torch.bfloat16).save_pretrained(folder)
+        processor.save_pretrained(folder)
+    return folder
+
+
+def conversations(kind: str, count: int, data: Path | None) -> list[dict]:
+    """Rows of `messages` and `images`, a format that all the tools read."""
+    if kind == "captions":
+        return [_row(thread, record.images) for record in _read(kind, data, count) for thread in record.threads[:5]]
+    if kind == "single":
+        return [_row(record.threads[0], record.images) for record in _read(kind, data, count)]
+    photographs = cycle(record.images for record in _read("captions", data, count) for _ in range(2))
+    dialogues = [_row(record.threads[0], next(photographs)) for record in _read(kind, data, 2 * count)]
+    return dialogues + [_row(record.threads[0], []) for record in _read("text", data, count)]
+
+
+def _read(kind: str, data: Path | None, count: int) -> Iterator[Record]:
+    [entry] = entries(str(data / FILES[kind][0] if data else sample_folder() / FILES[kind][1]), {})
+    return islice((row for row in sources.read(entry.source) if isinstance(row, Record)), count)
+
+
+def _row(thread: Thread, images: list) -> dict:
+    messages = []
+    for turn in thread.turns:
+        prompt = turn.prompt.strip() or PROMPT
+        messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": turn.answer}]
+    messages[0]["content"] = "<image>" * len(images) + messages[0]["content"]
+    return {"messages": messages, "images": images}
