@@ -1,10 +1,13 @@
 import ast
+import re
 import sys
 
 import pytest
 from runs import ROOT, flags, photo, prepare, read, shell, write
 
+from vlm_hf import sources
 from vlm_hf.cli import main
+from vlm_hf.record import Source
 
 
 def test_help_and_a_typo_answer_without_torch_or_a_traceback():
@@ -15,6 +18,22 @@ def test_help_and_a_typo_answer_without_torch_or_a_traceback():
         1,
         "error: Unknown key 'max_tile'. Did you mean 'max_tiles'? --help lists the keys.\n",
     )
+
+
+def test_captions_are_scored_without_torch(sample, tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from vlm_hf.cli import main; main(sys.argv[1:])"
+    data = sample / "captions_val.json"
+    perfect = write(tmp_path / "perfect.json", read(data)["annotations"][::5])
+    assert "1.000" in shell(sys.executable, "-c", script, "eval", *flags(predictions=perfect, data=data)).stdout
+
+
+def test_a_file_of_answers_is_scored_against_every_description_of_a_box(tmp_path, capsys):
+    regions = [{"id": n, "image_id": 1, "bbox": [1, 1, 9, 9], "caption": text} for n, text in enumerate(["cat", "pet"])]
+    data = write(tmp_path / "regions.json", {"images": [{"id": 1, "file_name": "a.png"}], "annotations": regions})
+    [record] = sources.read(Source(str(data), "regions"))
+    answers = write(tmp_path / "answers.json", [{"id": record.threads[0].id, "answer": "pet"}])
+    main(["eval", *flags(predictions=answers, data=data)])
+    assert capsys.readouterr().out.split("exact_match")[1].split()[0] == "1.000"
 
 
 def test_show_marks_what_is_learned_and_keeps_text_as_text(tiny, tmp_path, capsys):
@@ -87,8 +106,8 @@ def test_sample_data_is_seeded_and_replaces_nothing(sample, tmp_path):
         main(["sample-data", str(tmp_path)])
 
 
-LAYERS = ["errors record files config pages", "sources sample embedding_file", "settings console families", "modeling"]
-LAYERS += ["data", "evaluation", "training", "inference embed", "predict", "cli", "__main__"]
+LAYERS = ["errors record files config pages private", "sources sample embedding_file", "settings console families"]
+LAYERS += ["modeling", "data", "evaluation", "training scoring", "inference embed", "predict", "cli", "__main__"]
 
 
 def test_imports_go_one_way():
@@ -100,3 +119,17 @@ def test_imports_go_one_way():
                 other = [*node.module.split(".")[1:], node.names[0].name][0]
                 assert level[other] <= level[own], f"{path} imports {other}"
                 assert (own, other) != ("families", "sources")
+
+
+OWN_PLACES = ["families", "sources", "sample", "assemble", "new_llava", "new_ovis"]
+OWN_PLACES += ["embedding_input", "embed", "grounded"]  # these build models from particular classes
+
+
+def test_shared_code_names_no_family_and_no_format():
+    named = re.compile("llava|ovis|smolvlm|idefics|qwen|blip|gemma|internvl|oasst|flickr|mapillary|ade20k", re.I)
+    for path in (ROOT / "vlm_hf").rglob("*.py"):
+        if path.relative_to(ROOT / "vlm_hf").parts[0].removesuffix(".py") in OWN_PLACES or path.stem in OWN_PLACES:
+            continue
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Name | ast.Attribute | ast.ImportFrom | ast.Compare):
+                assert not named.search(ast.unparse(node)), f"{path}, line {node.lineno}"

@@ -14,10 +14,10 @@ from transformers.models.sam.modeling_sam import SamVisionEncoder
 from vlm_hf import DataCollatorForVis2Seq
 from vlm_hf.cli import main
 from vlm_hf.data import wording
-from vlm_hf.data.geometry import encode_mask
 from vlm_hf.errors import UserError
 from vlm_hf.modeling.checkpoints import load_merged, load_weights
 from vlm_hf.modeling.grounded_forward import GroundedForward
+from vlm_hf.sources.rle import from_pixels
 
 WEIGHTS = {"text_loss": 1.0, "bce_loss": 2.0, "dice_loss": 0.5}
 FILES = ("regions_train.json", "refer/refs(unc).p", "gcg_train.json", "captions_train.json", "oasst.jsonl")
@@ -110,7 +110,7 @@ def test_the_loss_terms_equal_a_plain_computation_with_ignored_pixels_left_out(c
         if base == "smolvlm"
         else None
     )
-    masks = [{"counts": encode_mask(mask)["counts"], "ignore": encode_mask(ignored)["counts"]}]
+    masks = [{"counts": from_pixels(mask)["counts"], "ignore": from_pixels(ignored)["counts"]}]
     example = example | {"images": [str(tmp_path / "a.png")], "image_sizes": [image.size], "masks": masks}
     if text:  # another size, another grid of tiles
         ids = case.processor(images=[[image]], text=[text], add_special_tokens=False)["input_ids"][0]

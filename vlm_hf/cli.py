@@ -56,9 +56,13 @@ def evaluate(own: argparse.Namespace, rest: list[str]) -> None:
     if bool(own.predictions) == bool(values.get("model")):
         raise UserError("Give either --model, or --predictions with a file of answers to score.")
     config = make_config(values | {"data": None})
-    from vlm_hf.inference import evaluate_model, evaluate_predictions
+    if own.predictions:
+        from vlm_hf.scoring import evaluate_predictions
 
-    evaluate_predictions(own.predictions, config) if own.predictions else evaluate_model(config)
+        return evaluate_predictions(own.predictions, config)
+    from vlm_hf.inference import evaluate_model
+
+    evaluate_model(config)
 
 
 def predict(own: argparse.Namespace, rest: list[str]) -> None:

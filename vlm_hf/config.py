@@ -102,7 +102,7 @@ class Config(BaseModel):
     load_in_4bit: bool = False
     """QLoRA: hold the frozen language model in 4 bits"""
     attn_implementation: str | None = None
-    """sdpa, eager or flash_attention_2 (default: the model's)"""
+    """sdpa, eager or flash_attention_2 (default: the model's; on a CPU, tiles in place of sdpa)"""
 
     max_new_tokens: Count = 128
     """the longest generated answer"""

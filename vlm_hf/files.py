@@ -13,6 +13,7 @@ import xxhash
 from filelock import FileLock
 
 PACKAGE = Path(__file__).parent
+RUN_FILE = "vlm_hf.json"  # marks a model that we trained, and holds its prompt
 
 
 def cache_dir(name: str) -> Path:

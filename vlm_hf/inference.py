@@ -7,22 +7,18 @@ from pathlib import Path
 import torch
 from transformers import ProcessorMixin
 
-from vlm_hf import sources
 from vlm_hf.config import Config
 from vlm_hf.console import is_first_rank
 from vlm_hf.data.collator import DataCollatorForVis2Seq
 from vlm_hf.data.encoding import Encoder
-from vlm_hf.data.entries import entries
-from vlm_hf.data.loading import find_prepared, load_data
-from vlm_hf.data.support import require_supported
+from vlm_hf.data.loading import load_data
 from vlm_hf.errors import UserError
 from vlm_hf.evaluation.evaluator import Evaluator
-from vlm_hf.evaluation.questions import Question, grade, pose, read_predictions, write_predictions
-from vlm_hf.evaluation.report import summary
-from vlm_hf.files import atomic_folder, cache_dir, write_json
+from vlm_hf.evaluation.posing import pose
+from vlm_hf.evaluation.questions import write_predictions
+from vlm_hf.files import atomic_folder, cache_dir
 from vlm_hf.modeling.cache import FeatureCache
 from vlm_hf.modeling.checkpoints import (
-    RUN_FILE,
     load_merged,
     load_weights,
     model_config,
@@ -30,10 +26,10 @@ from vlm_hf.modeling.checkpoints import (
     unwrapped,
     write_run_file,
 )
+from vlm_hf.modeling.embedding_input import restore_tower
 from vlm_hf.modeling.grounded import is_grounded, knows_geometry
-from vlm_hf.modeling.new_llava import restore_tower
 from vlm_hf.modeling.processors import load_processor, prompt_of
-from vlm_hf.record import Record
+from vlm_hf.scoring import publish, require_no_run
 from vlm_hf.training.arguments import compute_dtype, training_arguments
 
 log = logging.getLogger(__name__)
@@ -41,7 +37,6 @@ log = logging.getLogger(__name__)
 
 def load_evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
     config.training.pop("deepspeed", None)
-    require_supported(processor, str(config.model))
     if knows_geometry(processor.tokenizer) and not is_grounded(model_config(str(config.model))):
         raise UserError(f"{config.model} has not learned boxes or masks. Train it with recipes/ground.py first.")
     args = training_arguments(config)
@@ -53,7 +48,7 @@ def load_evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
 
 
 def evaluate_model(config: Config) -> None:
-    _require_no_run(config)
+    require_no_run(config)
     if config.prompt is None and (template := run_file(config.model).get("caption_template")):
         config.source_options.setdefault("caption_template", template)
     processor, data = load_data(config)
@@ -65,40 +60,7 @@ def evaluate_model(config: Config) -> None:
         scores, answers = evaluator.evaluate(questions)
     if config.output_dir and answers and is_first_rank():
         write_predictions(Path(config.output_dir) / "predictions.json", questions, answers)
-    _publish(scores, config)
-
-
-def evaluate_predictions(path: Path, config: Config) -> None:
-    """Needs neither a model nor the images."""
-    _require_no_run(config)
-    references: dict[tuple, Question] = {}
-    for entry in entries(config.eval_data, {"format": config.format, **config.source_options}):
-        if prepared := find_prepared(entry.source):
-            split = prepared.splits.get("validation") or prepared.splits["train"]
-            references |= {(id(question),): question for question in pose(split)}
-            continue
-        for record in sources.read(sources.published_validation(entry.source) or entry.source):
-            for thread in record.threads if isinstance(record, Record) else ():
-                name = record.id if thread.task == "caption" else thread.id
-                key = (entry.source.name, name, thread.task == "caption" or len(references))
-                question = references.setdefault(key, Question(name, entry.source.name, thread.task))
-                question.references.append(thread.turns[-1].answer)
-    questions, answers = read_predictions(path, references.values())
-    log.info(f"Scoring the {len(questions):,} of {len(references):,} images or dialogues that {path} answers.")
-    _publish(grade(questions, answers), config)
-
-
-def _require_no_run(config: Config) -> None:
-    if config.output_dir and (Path(config.output_dir) / RUN_FILE).exists():
-        raise UserError(f"{config.output_dir} holds a run, whose results would be replaced. Choose another output_dir.")
-
-
-def _publish(scores: dict[str, float], config: Config) -> None:
-    results = {f"eval_{name}": value for name, value in scores.items()}
-    if is_first_rank():
-        print(summary(results))
-        if config.output_dir:
-            write_json(Path(config.output_dir) / "all_results.json", results)
+    publish(scores, config)
 
 
 def export(config: Config, folder: Path, dtype: str = "float32") -> None:

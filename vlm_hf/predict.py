@@ -13,6 +13,7 @@ from vlm_hf.data.embeddings import check_embedding
 from vlm_hf.data.encoding import Encoder
 from vlm_hf.data.geometry import upright_box
 from vlm_hf.data.images import ImageFault, ImageInfo, check_images, open_image
+from vlm_hf.data.support import require_supported
 from vlm_hf.data.wording import BOX, grounding_turn
 from vlm_hf.errors import UserError
 from vlm_hf.evaluation.questions import Answer
@@ -49,6 +50,7 @@ def predict(config: Config, groups: Sequence[Sequence[str]], request: Request, f
         groups = [[f"{os.path.abspath(config.image_embeddings)}/{name}" for name in group] for group in groups]
     infos = _checked([image for group in groups for image in group], bool(config.image_embeddings))
     processor, (prompt, task) = load_processor(config), request.worded(config)
+    require_supported(processor, str(config.model))
     if task != "dialogue" and not (knows_geometry(processor.tokenizer) and infos):
         raise UserError("Boxes and masks need an image, and a model that was trained with recipes/ground.py.")
     encoder, examples = Encoder(processor, context=context_length(config)), []

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as coco
 
-from vlm_hf.data.geometry import encode_mask, from_sam_grid, to_sam_grid, upright_box, upright_mask
+from vlm_hf.data.geometry import from_sam_grid, to_sam_grid, upright_box, upright_mask
 from vlm_hf.data.images import ImageInfo, check_image, open_image
+from vlm_hf.sources.rle import from_pixels
 
 
 @st.composite
@@ -37,7 +38,7 @@ def test_boxes_and_masks_lie_on_their_object_under_any_exif_rotation(scene, orie
     frame = frame.resize((frame.width * scale, frame.height * scale), Image.Resampling.NEAREST)
     box = upright_box(frame.getbbox(), frame.size, info)
     assert np.multiply(box, seen.size * 2) == pytest.approx(seen.getbbox())
-    counts = upright_mask(encode_mask(np.asarray(frame) > 0), info)
+    counts = upright_mask(from_pixels(np.asarray(frame) > 0), info)
     assert (coco.decode({"size": seen.size[::-1], "counts": counts}) == (np.asarray(seen) > 0)).all()
 
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlm_hf.data.layout import Strand, pack, shared_rows
+from vlm_hf.data.layout import Strand, in_passes, pack, shared_rows
 
 SLOT = 0
 words = st.lists(st.integers(1, 2), max_size=4)
@@ -32,3 +32,11 @@ def test_examples_of_mixed_lengths_leave_little_padding():
     lengths = np.random.default_rng(0).integers(30, 900, (50, 8))
     rows = [pack([strand([], " ", [], [1] * length) for length in batch], SLOT).lengths for batch in lengths]
     assert sum(map(sum, rows)) / sum(len(batch) * max(batch) for batch in rows) > 0.95
+
+
+@given(examples, st.integers(1, 40))
+def test_passes_hold_each_example_once_and_never_part_an_image(examples, tokens):
+    strands = [strand(*example) for example in examples]
+    passes = in_passes(strands, SLOT, tokens)
+    assert sorted(id(example) for group in passes for example in group) == sorted(id(each.example) for each in strands)
+    assert all(sum({"image_keys": [image]} in group for group in passes) <= 1 for image in "ab")

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlm_hf.errors import UserError
-from vlm_hf.evaluation.metrics import METRICS, Bleu4, Cider, ExactMatch, RougeL, common_length, score
+from vlm_hf.evaluation.metrics import Bleu4, Cider, ExactMatch, RougeL
+from vlm_hf.evaluation.scores import METRICS, common_length, score
 from vlm_hf.evaluation.words import caption_words
 
 PREDICTIONS = [
@@ -100,8 +100,6 @@ def test_a_single_image():
 
 
 def test_bad_calls_are_refused():
-    with pytest.raises(UserError, match="Did you mean 'rouge_l'"):
-        score(["rougeL"], ["a"], [["a"]])
     for references in ([], [[]], ["a dog"]):
         with pytest.raises(ValueError, match="references"):
             score(["cider"], ["a dog"], references)

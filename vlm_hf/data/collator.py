@@ -14,7 +14,7 @@ from vlm_hf.data.embeddings import open_embedding
 from vlm_hf.data.encoding import before_last_answer
 from vlm_hf.data.geometry_batch import GeometryBatcher
 from vlm_hf.data.images import open_image
-from vlm_hf.data.layout import Attention, Layout, Strand, Tree, grow_trees, pack, same_image, shared_rows, spread, stack
+from vlm_hf.data.layout import Attention, Layout, Strand, Tree, in_passes, pack, same_image, shared_rows, stack
 from vlm_hf.errors import UserError
 from vlm_hf.families import family_of
 from vlm_hf.modeling.cache import FeatureCache
@@ -100,9 +100,8 @@ class DataCollatorForVis2Seq:
         """The examples as batches whose losses add up: one batch, unless `pass_tokens` is set."""
         if not (self.pass_tokens and self.share_rows and examples):
             return [self(examples)]
-        trees = grow_trees([self._strand(example, example["input_ids"]) for example in examples], self.family.slot_id)
-        rows = spread(trees, min(-(-sum(map(len, trees)) // self.pass_tokens), len(trees))).rows
-        return [self([strand.example for tree in row for strand in tree.strands]) for row in rows]
+        strands = [self._strand(example, example["input_ids"]) for example in examples]
+        return [self(group) for group in in_passes(strands, self.family.slot_id, self.pass_tokens)]
 
     def prompts(self, examples: Sequence[dict]) -> dict[str, Any]:
         """A batch for generation: each example up to its last answer."""

@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate
 
 from vlm_hf.data.images import UPRIGHT, ImageInfo
 from vlm_hf.record import Box, Rle
+from vlm_hf.sources.rle import from_pixels
 
 ASPECT_TOLERANCE = 0.03  # annotations are often made on a copy of another size
 # Where a point of the stored picture lies in the upright one, as fractions, by EXIF orientation.
@@ -17,11 +18,6 @@ _TURNED = {
     7: lambda x, y: (1 - y, 1 - x),
     8: lambda x, y: (y, 1 - x),
 }
-
-
-def encode_mask(mask: np.ndarray) -> Rle:
-    rle = coco.encode(np.asfortranarray(mask, dtype=np.uint8))
-    return {"size": list(rle["size"]), "counts": rle["counts"].decode()}
 
 
 def stored_masks(example: dict, field: str = "counts") -> list[Rle | None]:
@@ -63,7 +59,7 @@ def upright_mask(rle: Rle, image: ImageInfo) -> str:
         return rle["counts"]
     mask = Image.fromarray(coco.decode(rle))
     mask = mask.transpose(UPRIGHT[image.orientation]) if turned else mask
-    return encode_mask(np.asarray(mask.resize((image.width, image.height), Image.Resampling.NEAREST)))["counts"]
+    return from_pixels(np.asarray(mask.resize((image.width, image.height), Image.Resampling.NEAREST)))["counts"]
 
 
 def _fitted(width: int, height: int, side: int) -> tuple[int, int]:
@@ -85,4 +81,4 @@ def from_sam_grid(logits: torch.Tensor, size: tuple[int, int], input_side: int) 
     """The mask at the picture's own size."""
     width, height = _fitted(*size, input_side)
     fitted = interpolate(logits[None, None].float(), input_side, mode="bilinear")[..., :height, :width]
-    return encode_mask((interpolate(fitted, tuple(size[::-1]), mode="bilinear")[0, 0] > 0).cpu().numpy())
+    return from_pixels((interpolate(fitted, tuple(size[::-1]), mode="bilinear")[0, 0] > 0).cpu().numpy())

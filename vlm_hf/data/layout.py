@@ -4,9 +4,12 @@ A tree is the common prefix of some examples followed by the rest of each as a b
 earlier tokens of its own branch, at the positions that it would have in a row of its own, so the loss is unchanged.
 """
 
+import heapq
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +21,9 @@ from vlm_hf.modeling.loss import IGNORE
 # The mask grows with the square of a row. A tree stops growing at this many tokens, or at twice its first example.
 ROW_TOKENS = 2048
 ATTENTION_PARITY = 12_288  # a row's width at which attention costs as much as the rest: 6 x a hidden size of 2,048
+ROW_COUNTS = 32  # at most this many numbers of rows are tried
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -94,14 +100,15 @@ class Layout:
         return [self.opening + sum(len(tree) - self.opening for tree in row) for row in self.rows]
 
 
-def spread(trees: list[Tree], count: int, opening: int = 0) -> Layout:
-    """`count` rows of near-equal length."""
-    layout, lengths = Layout([[] for _ in range(count)], opening), [0] * count
-    for tree in sorted(trees, key=len, reverse=True):
-        shortest = lengths.index(min(lengths))
-        layout.rows[shortest].append(tree)
-        lengths[shortest] += len(tree) - opening
-    return layout
+def spread(items: list[Item], sizes: list[int], count: int) -> list[list[Item]]:
+    """`count` lists of near-equal total size."""
+    lists: list[list[Item]] = [[] for _ in range(count)]
+    totals = [(0, number) for number in range(count)]
+    for size, item in sorted(zip(sizes, items, strict=True), key=lambda pair: -pair[0]):
+        total, smallest = totals[0]
+        lists[smallest].append(item)
+        heapq.heapreplace(totals, (total + size, smallest))
+    return lists
 
 
 def pack(strands: list[Strand], slot_id: int, skips_masked: bool = False) -> Layout:
@@ -109,13 +116,22 @@ def pack(strands: list[Strand], slot_id: int, skips_masked: bool = False) -> Lay
     trees = grow_trees(strands, slot_id)
     prefixes = [tree.strands[0].ids[: tree.prefix] for tree in trees]
     opening = _common(*(ids[: np.argmax(np.append(ids, slot_id) == slot_id)] for ids in prefixes))
-    widest, tried = max(ROW_TOKENS, *map(len, trees)), []
-    for count in range(len(trees), 0, -1):
-        layout = spread(trees, count, opening)
-        if (width := max(layout.lengths)) > widest:
-            break
-        tried.append((count * width * (1 if skips_masked else 1 + width / ATTENTION_PARITY), count, layout))
+    sizes, widest, tried = [len(tree) - opening for tree in trees], max(ROW_TOKENS, *map(len, trees)), []
+    for count in {-(-len(trees) * part // ROW_COUNTS) for part in range(1, ROW_COUNTS + 1)}:
+        layout = Layout(spread(trees, sizes, count), opening)
+        if (width := max(layout.lengths)) <= widest:
+            tried.append((count * width * (1 if skips_masked else 1 + width / ATTENTION_PARITY), count, layout))
     return min(tried)[2]
+
+
+def in_passes(strands: list[Strand], slot_id: int, tokens: int) -> list[list[dict]]:
+    """The examples in groups of about this many tokens. An image's stay together, so that the tower sees it once."""
+    by_image: dict[object, list[Tree]] = defaultdict(list)
+    for number, tree in enumerate(grow_trees(strands, slot_id)):
+        by_image[tuple(tree.strands[0].example["image_keys"]) or number].append(tree)
+    sizes = [sum(map(len, trees)) for trees in by_image.values()]
+    groups = [[strand.example for tree in trees for strand in tree.strands] for trees in by_image.values()]
+    return [list(chain(*part)) for part in spread(groups, sizes, min(-(-sum(sizes) // tokens), len(groups)))]
 
 
 def stack(rows: list[np.ndarray], padding: int, left: bool = False) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """What a prepared folder will teach, in the terminal and as a page."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain, groupby, zip_longest
 
 import numpy as np
@@ -90,7 +91,12 @@ class Overview:
         by_source: dict[str, dict[str, dict]] = {}
         for example in self.examples:
             by_source.setdefault(example["source"], {}).setdefault(str(example["image_keys"] or example["id"]), example)
-        return list(filter(None, chain(*zip_longest(*(rows.values() for rows in by_source.values())))))[:count]
+        return in_turn(rows.values() for rows in by_source.values())[:count]
+
+
+def in_turn(groups: Iterable[Iterable]) -> list:
+    """The first of each group, then the second of each, and so on."""
+    return [item for item in chain(*zip_longest(*groups)) if item is not None]
 
 
 def thumbnails(example: dict, masks: list | None = None) -> list[str]:

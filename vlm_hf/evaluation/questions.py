@@ -1,20 +1,16 @@
-"""Validation examples as questions with reference answers, and predictions in COCO's results format."""
+"""Questions with reference answers, their scores, and predictions in COCO's results format."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from datasets import Dataset
-
-from vlm_hf.data.geometry import stored_masks
-from vlm_hf.data.mixture import picture_names
-from vlm_hf.data.prepared import column
 from vlm_hf.errors import UserError
-from vlm_hf.evaluation.mask_metrics import Grounded, grounded_scores, segment_scores
-from vlm_hf.evaluation.metrics import METRICS, score
+from vlm_hf.evaluation.scores import METRICS, score
 from vlm_hf.files import write_json
+from vlm_hf.record import Rle
 
 METRICS_OF_TASK = {
     "caption": ("cider", "bleu4", "rouge_l"),
@@ -28,7 +24,7 @@ METRICS_OF_TASK = {
 @dataclass
 class Answer:
     text: str
-    masks: Grounded = field(default_factory=list)  # a phrase, perhaps empty, and a mask for each [SEG]
+    masks: list[tuple[str, Rle]] = field(default_factory=list)  # a phrase, perhaps empty, and a mask for each [SEG]
 
 
 @dataclass
@@ -40,33 +36,10 @@ class Question:
     task: str
     references: list[str] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # its examples in `dataset`
-    dataset: Dataset | None = None
+    dataset: Any = None
 
     def examples(self) -> list[dict]:
-        assert self.dataset is not None
         return self.dataset.__getitems__(self.rows)
-
-
-def pose(dataset: Dataset, max_examples: int | None = None) -> list[Question]:
-    """The questions, by source and picture. A source stops at the first whole question that reaches `max_examples`."""
-    columns = [column(dataset, name) for name in ("source", "task", "id", "record", "answer", "boxes")]
-    questions: dict[tuple, Question] = {}
-    for row, (picture, *facts) in enumerate(zip(picture_names(dataset), *columns, strict=True)):
-        source, task, id, record, answer, boxes = facts
-        # The captions of one image, or the descriptions of one box, are the references of one question.
-        key = (source, picture, task, {"caption": record, "region": str(boxes)}.get(task, f"{id} {row:012}"))
-        question = questions.setdefault(
-            key, Question(record if task == "caption" else id, source, task, dataset=dataset)
-        )
-        question.references.append(answer)
-        question.rows.append(row)
-    taken: Counter[str] = Counter()
-    kept = []
-    for _, question in sorted(questions.items()):
-        if max_examples is None or taken[question.source] < max_examples:
-            taken[question.source] += len(question.rows)
-            kept.append(question)
-    return kept
 
 
 def grade(questions: Sequence[Question], answers: Sequence[Answer]) -> dict[str, float]:
@@ -87,6 +60,10 @@ def grade(questions: Sequence[Question], answers: Sequence[Answer]) -> dict[str,
 def _scores(metric: str, questions: Sequence[Question], answers: Sequence[Answer]) -> dict[str, float]:
     if metric in METRICS:
         return score([metric], [answer.text for answer in answers], [question.references for question in questions])
+    # Imported here, so that text is scored without waiting for torch.
+    from vlm_hf.data.geometry import stored_masks
+    from vlm_hf.evaluation.mask_metrics import grounded_scores, segment_scores
+
     examples = [question.examples()[0] for question in questions]
     true: list = [
         list(zip((mask["phrase"] for mask in row["masks"]), stored_masks(row), strict=True)) for row in examples

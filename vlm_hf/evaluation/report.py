@@ -1,38 +1,17 @@
-"""What a run achieved, as a few lines and as a page."""
+"""What a run achieved, as a page."""
 
 import math
 from collections.abc import Sequence
-from itertools import chain, groupby, zip_longest
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from vlm_hf.data.show import thumbnails
+from vlm_hf.data.show import in_turn, thumbnails
 from vlm_hf.evaluation.questions import Answer, Question
+from vlm_hf.evaluation.summary import before_and_after, headline
 from vlm_hf.pages import render
 
 CARDS = 12
-
-
-def _headline(results: dict[str, float]) -> str:
-    return (
-        f"Trained on {results['train_examples_seen']:,} examples in {results['train_runtime']:,.0f} s "
-        f"({results['train_examples_per_second']:,.1f} a second)."
-    )
-
-
-def _before_and_after(results: dict[str, float]) -> list[tuple[str, str, str]]:
-    names = [key.removeprefix("eval_") for key in results if key.startswith("eval_")]
-    before = {name: f"{results[key]:.3f}" for name in names if (key := f"baseline_{name}") in results}
-    return [(name, before.get(name, ""), f"{results[f'eval_{name}']:.3f}") for name in names]
-
-
-def summary(results: dict[str, float]) -> str:
-    rows = _before_and_after(results)
-    if any(before for _, before, _ in rows):
-        rows.insert(0, ("held out", "before", "after"))
-    width = max((len(name) for name, _, _ in rows), default=0)
-    table = [f"{name:<{width}}  {before:>7}  {after:>7}" for name, before, after in rows]
-    return "\n".join(([_headline(results)] if "train_runtime" in results else []) + table)
 
 
 def write_report(
@@ -45,9 +24,8 @@ def write_report(
 ) -> None:
     by_source = [list(numbers) for _, numbers in groupby(range(len(questions)), lambda n: questions[n].source)]
     spread = [numbers[:: -(-len(numbers) // CARDS)] for numbers in by_source]  # neighbours show the same picture
-    shown = [number for number in chain(*zip_longest(*spread)) if number is not None][:CARDS]
     cards = []
-    for number in shown:
+    for number in in_turn(spread)[:CARDS]:
         question, [example, *_] = questions[number], questions[number].examples()
         texts = [("asked", example["question"])] if question.task != "caption" else []
         for label, prefix in (("before", "baseline"), ("after", "eval")):
@@ -61,8 +39,8 @@ def write_report(
     page = render(
         "report.html",
         title=f"Run {path.parent.name}",
-        headline=_headline(results),
-        metrics=_before_and_after(results),
+        headline=headline(results),
+        metrics=before_and_after(results),
         losses=[(entry["step"], entry["loss"]) for entry in history if math.isfinite(entry.get("loss", math.nan))],
         cards=cards,
         settings=settings,

@@ -71,6 +71,10 @@ class Family:
         """The same, for the examples that have more than one image."""
         raise UserError(f"max_tiles_of_several does not apply to {type(self.processor).__name__}. Leave it out.")
 
+    def pad_images(self) -> None:
+        """Change the processor so that it pads an image to a square, where it would crop it."""
+        raise UserError(f"pad_images does not apply to {type(self.processor).__name__}. Leave it out.")
+
     def keep_whole_view(self) -> None:
         """Change the processor so that one tile shows all of an image and nothing else, as boxes need."""
         raise UserError(f"Boxes and masks need a LLaVA-style or SmolVLM model, not {type(self.processor).__name__}'s.")

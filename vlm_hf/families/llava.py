@@ -1,9 +1,11 @@
 """LLaVA-1.5 and assembled models: a CLIP or SigLIP tower, one tile an image, and an MLP projector."""
 
 import torch
-from transformers import PreTrainedModel
+from transformers import LlavaImageProcessor, PreTrainedModel
 
 from vlm_hf.families.base import LAYER, Family, Part, Size
+
+TOWERS = ("clip_vision_model", "siglip_vision_model")
 
 
 class Llava(Family):
@@ -13,24 +15,30 @@ class Llava(Family):
 
     @classmethod
     def covers(cls, model: PreTrainedModel) -> bool:
-        towers = ("clip_vision_model", "siglip_vision_model")
-        return super().covers(model) and model.config.vision_config.model_type in towers
+        return super().covers(model) and model.config.vision_config.model_type in TOWERS
 
     def limit_tiles(self, max_tiles: int) -> None:
         """An image is always one tile."""
 
-    def expand(self, size: Size, several: bool) -> str:
+    def _tile(self) -> dict[str, int]:
         resizer = self.processor.image_processor
-        tile = resizer.crop_size if resizer.do_center_crop else resizer.size
+        return resizer.crop_size if resizer.do_center_crop else resizer.size
+
+    def expand(self, size: Size, several: bool) -> str:
+        tile = self._tile()
         if not tile.get("height"):  # the tile's shape follows the image's
             return super().expand(size, several)
         patches = (tile["height"] // self.processor.patch_size) * (tile["width"] // self.processor.patch_size)
         drops_class_token = self.processor.vision_feature_select_strategy == "default"
         return self.slot * (patches + self.processor.num_additional_image_tokens - drops_class_token)
 
+    def pad_images(self) -> None:
+        settings = {key: value for key, value in self.processor.image_processor.to_dict().items() if "_type" not in key}
+        settings["do_center_crop"] = bool(settings.get("do_center_crop"))
+        self.processor.image_processor = LlavaImageProcessor(**settings | {"do_pad": True})
+
     def keep_whole_view(self) -> None:
-        resizer = self.processor.image_processor
-        tile = resizer.crop_size if resizer.do_center_crop else resizer.size
+        resizer, tile = self.processor.image_processor, self._tile()
         resizer.size = {"height": tile["height"], "width": tile["width"]}
         resizer.do_center_crop = resizer.do_pad = False
 

@@ -15,10 +15,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConf
 from transformers.utils import cached_file
 
 from vlm_hf.errors import UserError
-from vlm_hf.files import write_json
+from vlm_hf.files import RUN_FILE, write_json
 from vlm_hf.modeling.grounded import GROUNDED, is_grounded
 
-RUN_FILE = "vlm_hf.json"  # marks a model that we trained, and holds its prompt
 BASE = "base"  # the folder in a run that holds the model it started from, if that exists nowhere else
 MODEL_FILES = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"

@@ -15,10 +15,11 @@ from transformers import (
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from vlm_hf.config import Config
+from vlm_hf.families import llava
 from vlm_hf.modeling.checkpoints import model_errors
 from vlm_hf.modeling.pieces import load_language_model, load_tokenizer, load_tower, tower_config
 
-TOWERS = ("clip_vision_model", "siglip_vision_model")
+TOWERS = llava.TOWERS
 
 
 def make_processor(config: Config) -> LlavaProcessor:
@@ -77,10 +78,3 @@ def _no_tower(processor: LlavaProcessor) -> PreTrainedModel:
     width, tower = processor.image_processor.embedding_width, processor.image_processor.embedding_tower
     sizes = {"num_hidden_layers": 0, "num_attention_heads": 1, "image_size": 1, "patch_size": 1}
     return AutoModel.from_config(CLIPVisionConfig(hidden_size=width, embedding_tower=tower, **sizes))
-
-
-def restore_tower(model: PreTrainedModel, processor: LlavaProcessor) -> None:
-    """Give a model that was trained on embeddings the tower that made them, if it is to see pictures."""
-    name = getattr(getattr(model.config, "vision_config", None), "embedding_tower", None)
-    if name and not getattr(processor.image_processor, "embedding_width", None):
-        set_tower(model, llava_tower(name).to(model.lm_head.weight.dtype), processor)

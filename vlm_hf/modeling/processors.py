@@ -7,18 +7,15 @@ from pathlib import Path
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoProcessor,
-    LlavaImageProcessor,
-    LlavaProcessor,
     ProcessorMixin,
 )
 
 from vlm_hf.config import DEFAULT_PROMPT, Config
-from vlm_hf.embedding_file import open_embeddings
 from vlm_hf.errors import UserError, suggestion
 from vlm_hf.families import family_of
-from vlm_hf.modeling import new_llava
 from vlm_hf.modeling.assemble import assemble_processor
 from vlm_hf.modeling.checkpoints import model_config, model_errors, optional_text, run_file
+from vlm_hf.modeling.embedding_input import for_embeddings
 from vlm_hf.modeling.grounded import knows_geometry
 from vlm_hf.modeling.new_grounded import ground_processor
 
@@ -42,7 +39,7 @@ def prompt_of(config: Config) -> str:
 def load_processor(config: Config) -> ProcessorMixin:
     processor = _pretrained(config.model) if config.model else assemble_processor(config)
     if config.image_embeddings or hasattr(processor.image_processor, "embedding_width"):
-        processor = _for_embeddings(processor, config)
+        processor = for_embeddings(processor, config)
     tokenizer, family = processor.tokenizer, family_of(processor)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -61,11 +58,7 @@ def load_processor(config: Config) -> ProcessorMixin:
     if config.max_tiles_of_several:
         family.limit_tiles_of_several(config.max_tiles_of_several)
     if config.pad_images:
-        if not isinstance(processor, LlavaProcessor):
-            raise UserError("pad_images applies to LLaVA-1.5 and assembled models only. Leave it out.")
-        settings = {key: value for key, value in processor.image_processor.to_dict().items() if "_type" not in key}
-        settings["do_center_crop"] = bool(settings.get("do_center_crop"))
-        processor.image_processor = LlavaImageProcessor(**settings | {"do_pad": True})
+        family.pad_images()
     if knows_geometry(tokenizer):
         family.keep_whole_view()
     elif config.mask_model:
@@ -89,30 +82,6 @@ def _pretrained(name: str) -> ProcessorMixin:
     if not family_of(processor).model_types and (config.is_encoder_decoder or not processor.chat_template):
         raise UserError(f"{name} is not supported: only a decoder with a chat template trains without a family file.")
     return processor
-
-
-def _for_embeddings(processor: ProcessorMixin, config: Config) -> ProcessorMixin:
-    """The processor set to read `image_embeddings` or, for a model trained on such, set back to pictures."""
-    if not isinstance(processor, LlavaProcessor):
-        raise UserError("image_embeddings needs text_model, or a model that was trained on embeddings.")
-    tower = model_config(config.model).vision_config if config.model else None
-    if config.image_embeddings:
-        file = open_embeddings(config.image_embeddings)
-        if tower and tower.hidden_size != file.width:
-            raise UserError(
-                f"{config.image_embeddings} has a width of {file.width}; the model's is {tower.hidden_size}."
-            )
-        processor.image_processor.embedding_width, processor.image_processor.embedding_tower = file.width, file.tower
-        return processor
-    name = getattr(tower, "embedding_tower", None)
-    if name == "":
-        raise UserError(f"{config.model} was trained on embeddings from an unknown tower. Give --image_embeddings.")
-    if name is None:  # it has a tower of its own
-        del processor.image_processor.embedding_width, processor.image_processor.embedding_tower
-        return processor
-    restored = new_llava.processor_for(name, processor.tokenizer)
-    restored.chat_template = processor.chat_template
-    return restored
 
 
 def _template(name: str | Path) -> str:

@@ -41,7 +41,7 @@ def from_pixels(pixels: Any) -> Rle:
     import numpy as np
     from pycocotools.mask import encode
 
-    return _with_text(encode(np.asfortranarray(pixels).view(np.uint8)))
+    return _with_text(encode(np.asfortranarray(pixels, dtype=np.uint8)))
 
 
 def size_of(rle: Rle) -> Size:

@@ -26,7 +26,7 @@ class Progress(TrainerCallback):
         if self.bar is None:
             hidden = not state.is_world_process_zero or args.disable_tqdm
             self.bar = tqdm(
-                desc="Training", total=state.max_steps, initial=state.global_step, unit="step", disable=hidden
+                desc="Training", total=state.max_steps, initial=state.global_step, unit="step", delay=0, disable=hidden
             )
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

@@ -23,7 +23,8 @@ from vlm_hf.data.prepared import Prepared
 from vlm_hf.data.stream import Stream
 from vlm_hf.errors import UserError
 from vlm_hf.evaluation.evaluator import Evaluator
-from vlm_hf.evaluation.questions import Answer, Question, pose
+from vlm_hf.evaluation.posing import pose
+from vlm_hf.evaluation.questions import Answer, Question
 from vlm_hf.files import digest, read_json
 from vlm_hf.modeling.cache import FeatureCache
 from vlm_hf.modeling.checkpoints import unwrapped
@@ -139,7 +140,8 @@ class Vis2SeqTrainer(Trainer):
             batch["masks_in_step"] = int(totals[1])
         # Trainer counts the ids for include_num_input_tokens_seen.
         ids = [torch.cat([batch["input_ids"].flatten() for batch in micro_batch]) for micro_batch in step]
-        return [{"passes": each, "input_ids": row} for each, row in zip(step, ids, strict=True)], totals[0]
+        counted = [{"input_ids": row, "attention_mask": row != self.data_collator.pad_id} for row in ids]
+        return [inputs | {"passes": each} for inputs, each in zip(counted, step, strict=True)], totals[0]
 
     def training_step(self, model: torch.nn.Module, inputs: dict, num_items_in_batch: torch.Tensor) -> torch.Tensor:
         one_pass = super().training_step

@@ -1,0 +1,37 @@
+"""Held-out loss with the default grouping and with a full shuffle, over three seeds. Takes a recipe's keys."""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from vlm_hf.console import command
+from vlm_hf.settings import parse_config
+
+
+def held_out_loss(flags: list[str], scratch: Path) -> float:
+    from vlm_hf import DataCollatorForVis2Seq
+    from vlm_hf.data.loading import load_data
+    from vlm_hf.modeling.cache import FeatureCache
+    from vlm_hf.training import Vis2SeqTrainer, load_model, training_arguments
+
+    quiet = ["--eval_on_start=false", "--prediction_loss_only", "--save_strategy=no", f"--output_dir={scratch}"]
+    config = parse_config("caption", [*sys.argv[1:], *quiet, *flags])
+    args = training_arguments(config)
+    processor, data = load_data(config)
+    model = load_model(str(config.model), processor, config, args)
+    trainer = Vis2SeqTrainer(model, args, config, data, DataCollatorForVis2Seq(processor, model))
+    if trainer.evaluator.forward.cacheable:  # one for all the runs, since they share the frozen tower
+        trainer.evaluator.use_cache(FeatureCache(scratch / "features"))
+    trainer.train()
+    return trainer.evaluate()["eval_loss"]
+
+
+if __name__ == "__main__":
+    with command(), tempfile.TemporaryDirectory() as folder:
+        means = []
+        for name, flags in (("default", []), ("examples_per_image 1", ["--examples_per_image=1"])):
+            losses = [held_out_loss([*flags, f"--seed={seed}"], Path(folder)) for seed in (1, 2, 3)]
+            means.append(statistics.fmean(losses))
+            print(f"{name}: {', '.join(f'{loss:.4f}' for loss in losses)}; mean {means[-1]:.4f}", flush=True)
+        print(f"The default differs by {means[0] / means[1] - 1:+.2%}")
