@@ -5,7 +5,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +98,15 @@ def training_keys() -> list[str]:
     return [node.target.id for node in body if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)]
 
 
-def make_config(values: dict[str, Any]) -> Config:
+def _require_known(keys: Iterable[str]) -> None:
     known = [*OWN_KEYS, *SOURCE_KEYS, *training_keys()]
-    for key in values:
+    for key in keys:
         if key not in known:
             raise UserError(f"Unknown key '{key}'.{suggestion(key, known)} --help lists the keys.")
+
+
+def make_config(values: dict[str, Any]) -> Config:
+    _require_known(values)
     values = {key: value for key, value in values.items() if value is not None}
     own = {key: values.pop(key) for key in OWN_KEYS if key in values}
     if isinstance(own.get("tune"), str):
@@ -130,6 +134,7 @@ def parse_config(recipe: str, argv: Sequence[str] | None = None) -> Config:
     given = read_arguments(argv)
     values = read_yaml("defaults") | read_yaml(f"defaults_{recipe}")
     if given.get("data") is None:
+        _require_known(given.keys() - {"sample", "local_rank"})  # before the sample is drawn
         from vlm_hf.sample import sample_folder
 
         sample, folder = read_yaml(f"sample_{given.pop('sample', recipe)}"), sample_folder()
