@@ -112,7 +112,8 @@ def main() -> None:
     for name in args.works:
         bench = Bench(name, WORKS[name], folder, args.data and args.data.resolve())
         peers = [peer for peer in args.peers if (peer, bench.work.model) not in UNSUPPORTED]
-        settings = {"ours": {}} | {peer: bench.best_settings(peer) | {"steps": bench.work.peer_steps} for peer in peers}
+        settings: dict[str, dict] = {"ours": {}}
+        settings |= {peer: bench.best_settings(peer) | {"steps": bench.work.peer_steps} for peer in peers}
         rounds: dict[str, list[Result]] = {tool: [] for tool in settings}
         for _ in range(args.rounds):
             for tool, results in rounds.items():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ from vlm_hf.record import Record, Thread
 from vlm_hf.sample import sample_folder
 from vlm_hf.settings import make_config
 
-MODELS = {
+MODELS: dict[str, dict[str, Any]] = {
     "llava": {"vision_model": "google/siglip-base-patch16-224", "text_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "smolvlm": {"model": DEFAULT_MODEL, "max_tiles": 1},
 }

@@ -26,7 +26,9 @@ def evaluate_predictions(path: Path, config: Config) -> None:
             references |= {(id(question),): question for question in questions}
             continue
         for record in sources.read(sources.published_validation(entry.source) or entry.source):
-            for thread in record.threads if isinstance(record, Record) else ():
+            if not isinstance(record, Record):
+                continue
+            for thread in record.threads:
                 name = record.id if thread.task == "caption" else thread.id
                 # As in `pose`, the captions of one image, or the descriptions of one box, are one question's.
                 about = {"caption": record.id, "region": (*record.images, thread.turns[0].boxes)}

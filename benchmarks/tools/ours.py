@@ -14,7 +14,8 @@ job = Job.given()
 flags = {"model": job.model, "data": job.data, "tune": job.tune, "output_dir": job.output_dir}
 flags |= {"num_train_epochs": str(job.epochs), "val_fraction": "0", "save_strategy": "no", "bf16": "true"}
 config = parse_config(job.recipe, [f"--{key}={value}" for key, value in flags.items()])
-args, watch, padding = training_arguments(config), Stopwatch(job), []
+args, watch = training_arguments(config), Stopwatch(job)
+padding: list[tuple[int, int]] = []
 assert args.per_device_train_batch_size * args.gradient_accumulation_steps == job.step
 
 
