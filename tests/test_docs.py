@@ -42,6 +42,7 @@ def saved(title, kind, text, folder):
         (folder / "chats.json").write_text(f"[{example_in('LLaVA')}]")
         for name in ("coyo", "chats"):
             photo(folder / name / "dog.jpg")
+    write(folder / "image_data.json", [{"image_id": 1, "url": "VG_100K/1.jpg", "width": 640, "height": 427}])
     mask = {"image_id": "sa_1", "segmentation": {"size": [2, 2], "counts": [1, 3]}}
     write(folder / "val_gcg_coco_mask_gt.json", {"images": [{"id": "sa_1"}], "annotations": [mask]})
     (path := folder / ("val_gcg_coco_caption_gt.json" if "gcg_eval" in title else f"data.{kind}")).write_text(text)

@@ -91,8 +91,8 @@ class Mixture:
         return self.pictures[row]
 
     def realised(self) -> dict[str, tuple[int, int]]:
-        """Each source's draws and examples in the first epoch."""
-        draws = Counter(self.sources[draw[0]] for draw in self.first_epoch)
+        """Each source's draws and examples in the first epoch. Without shares, a draw may hold several sources."""
+        draws = Counter(source for draw in self.first_epoch for source in {self.sources[row] for row in draw})
         examples = Counter(self.sources[row] for draw in self.first_epoch for row in draw)
         return {source: (draws[source], examples[source]) for source in sorted(examples)}
 

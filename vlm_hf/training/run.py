@@ -57,6 +57,7 @@ class Run(ExitStack):
         if config.model and Path(config.model).resolve().is_relative_to(self.path):
             raise UserError(f"The model lies in output_dir, {self.path}. Give this run a folder of its own.")
         with ExitStack() as held:
+            held.callback(self._leave_group)
             if self.first:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 try:
@@ -165,6 +166,12 @@ class Run(ExitStack):
         if self.repo:
             url = push_model(self.path, self.repo, self.args.hub_private_repo is False, self.args.hub_revision)
             log.info(f"Pushed to {url}")
+
+    def _leave_group(self) -> None:
+        """Join its threads. One that still holds a tensor when Python shuts down aborts the process."""
+        if self._group:
+            torch.distributed.destroy_process_group(self._group)
+            self._group = None
 
     def _wait(self, message: Any = None) -> list:
         """Wait for all ranks, and return what each of them has to say."""
