@@ -10,15 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.workloads import DTYPE
 from vlm_hf.config import DEFAULT_MODEL, DEFAULT_PROMPT
 
 PLAIN_LOOP = """
-import sys, torch
+import sys
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
-name, prompt, *images = sys.argv[1:]
+name, dtype, prompt, *images = sys.argv[1:]
 processor = AutoProcessor.from_pretrained(name, do_image_splitting=False, do_resize=False)
-model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.bfloat16, device_map="auto")
+model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, device_map="auto")
 for image in images:
     parts = [{"type": "image", "image": Image.open(image).convert("RGB")}, {"type": "text", "text": prompt}]
     options = dict(add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
@@ -52,7 +53,7 @@ def answering(captions: Path, photos: list[Path]) -> None:
     ours("a mistyped key", "train caption --max_tile 1", status=1)
     decoding = f"--model {DEFAULT_MODEL} --max_tiles 1 --max_new_tokens 64"
     for some in (photos[:1], photos):
-        timed(f"plain generate loop, {len(some)} images", "-c", PLAIN_LOOP, DEFAULT_MODEL, DEFAULT_PROMPT, *some)
+        timed(f"plain generate loop, {len(some)} images", "-c", PLAIN_LOOP, DEFAULT_MODEL, DTYPE, DEFAULT_PROMPT, *some)
         ours(f"predict, {len(some)} images", f"predict {decoding}", *some)
     ours(f"eval, {len(photos)} images, with the loss", f"eval {decoding} --data", captions)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.environments import PEERS, peer_python
-from benchmarks.workloads import WORKS, Work, conversations, write_model
+from benchmarks.workloads import DTYPE, WORKS, Work, conversations, write_model
 from vlm_hf.console import command
 from vlm_hf.errors import UserError
 from vlm_hf.files import digest, read_json, write_json
@@ -38,7 +38,7 @@ class Bench:
         rows = conversations(work.data, work.images, self.data)
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
         self.job = {"model": str(write_model(work.model, self.folder / work.model)), "family": work.model}
-        self.job |= {"data": str(file), "tune": work.tune, "recipe": work.recipe}
+        self.job |= {"data": str(file), "tune": work.tune, "recipe": work.recipe, "dtype": DTYPE}
         self.sizes = {"examples": len(rows), "step": work.step, "epochs": work.epochs}
 
     def run(self, tool: str, **settings: Any) -> Result:
@@ -119,7 +119,7 @@ def main() -> None:
             for tool, results in rounds.items():
                 results.append(bench.run(tool, **settings[tool]))
         write_json(folder / f"{name}.json", {"settings": settings, "rounds": rounds})
-        tables.append(table(bench.work.title, rounds))
+        tables.append(table(f"{bench.work.title}, in {DTYPE}", rounds))
     print("\n".join(tables))
 
 

@@ -27,7 +27,7 @@ def test_ratios_are_taken_within_a_round():
 def test_our_side_is_timed_with_its_preparation(tiny, tmp_path):
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, conversations("captions", 4, None))))
     job = {"model": tiny("llava"), "family": "llava", "data": str(data), "examples": 20, "tune": "projector"}
-    job |= {"recipe": "caption", "step": 20, "epochs": 1, "output_dir": str(tmp_path / "run")}
+    job |= {"recipe": "caption", "step": 20, "epochs": 1, "dtype": "float32", "output_dir": str(tmp_path / "run")}
     shell(sys.executable, "-m", "benchmarks.tools.ours", json.dumps(job), env={"PYTHONPATH": str(ROOT)})
     result = read(tmp_path / "run/result.json")
     assert 20 / result["rate"] > result["preparation"] > 0 and result["positions"] > 0

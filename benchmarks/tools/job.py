@@ -47,6 +47,7 @@ class Job:
     step: int
     epochs: int
     output_dir: str
+    dtype: str
     steps: int | None = None
     batch: int | None = None
     workers: int = 0
@@ -68,7 +69,7 @@ class Job:
             "num_train_epochs": self.epochs,
             "max_steps": self.steps or -1,
             "learning_rate": 2e-4,
-            "bf16": True,
+            "bf16": self.dtype == "bfloat16",
             "gradient_checkpointing": False,
             "save_strategy": "no",
             "logging_steps": 1,

@@ -11,8 +11,8 @@ from vlm_hf.settings import parse_config
 from vlm_hf.training import Run, Vis2SeqTrainer, load_model, training_arguments
 
 job = Job.given()
-flags = {"model": job.model, "data": job.data, "tune": job.tune, "output_dir": job.output_dir}
-flags |= {"num_train_epochs": str(job.epochs), "val_fraction": "0", "save_strategy": "no", "bf16": "true"}
+flags: dict[str, Any] = {"model": job.model, "data": job.data, "tune": job.tune, "output_dir": job.output_dir}
+flags |= {"num_train_epochs": job.epochs, "val_fraction": 0, "save_strategy": "no", "bf16": job.dtype == "bfloat16"}
 config = parse_config(job.recipe, [f"--{key}={value}" for key, value in flags.items()])
 args, watch = training_arguments(config), Stopwatch(job)
 padding: list[tuple[int, int]] = []

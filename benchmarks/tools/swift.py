@@ -47,7 +47,7 @@ Timed(
         model_type=model_type,
         template="same",
         dataset=[job.data],
-        torch_dtype="bfloat16",
+        torch_dtype=job.dtype,
         device_map=None if torch.cuda.is_available() else "cpu",
         lora_dropout=0.0,
         use_hf=True,

@@ -2,7 +2,6 @@
 
 import json
 
-import torch
 from datasets import Image, List, load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -28,7 +27,7 @@ def without_markers(row: dict) -> dict:
 
 
 data = load_dataset("json", data_files=job.data, split="train").map(without_markers)
-model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=torch.bfloat16)
+model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=job.dtype)
 for name, weight in model.named_parameters():
     weight.requires_grad_(job.tune == "projector" and "projector" in name)
 SFTTrainer(

@@ -59,7 +59,7 @@ def training_arguments(config: Config) -> TrainingArguments:
         values["resume_from_checkpoint"] = checkpoint
     if values.get("deepspeed") in ("none", "false"):
         del values["deepspeed"]
-    values = _for_this_machine(values) | values | {"output_dir": config.output_dir, "remove_unused_columns": False}
+    values = for_this_machine(values) | values | {"output_dir": config.output_dir, "remove_unused_columns": False}
     values.setdefault("per_device_eval_batch_size", values.get("per_device_train_batch_size", 8))
     if values["use_cpu"]:  # accelerate imports DeepSpeed in any run, which would warn as it looked for a GPU
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -113,7 +113,7 @@ def _untyped(value: Any) -> Any:
     return value
 
 
-def _for_this_machine(given: dict[str, Any]) -> dict[str, Any]:
+def for_this_machine(given: dict[str, Any]) -> dict[str, Any]:
     accelerator = None if given.get("use_cpu") else torch.accelerator.current_accelerator(check_available=True)
     device = accelerator.type if accelerator else "cpu"
     chosen: dict[str, Any] = {"use_cpu": device == "cpu", "dataloader_pin_memory": device == "cuda"}
