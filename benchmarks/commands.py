@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.workloads import DTYPE
 from vlm_hf.config import DEFAULT_MODEL, DEFAULT_PROMPT
 
 PLAIN_LOOP = """
@@ -51,6 +50,8 @@ def write(name: str, value: object) -> str:
 def answering(captions: Path, photos: list[Path]) -> None:
     ours("--help", "train caption --help")
     ours("a mistyped key", "train caption --max_tile 1", status=1)
+    from benchmarks.workloads import DTYPE  # late, since a command's peak memory starts at that of this process
+
     decoding = f"--model {DEFAULT_MODEL} --max_tiles 1 --max_new_tokens 64"
     for some in (photos[:1], photos):
         timed(f"plain generate loop, {len(some)} images", "-c", PLAIN_LOOP, DEFAULT_MODEL, DTYPE, DEFAULT_PROMPT, *some)
@@ -82,7 +83,7 @@ def large_rows(captions: Path, photos: list[Path]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (answering, scoring, large_rows)}
+    parts = {part.__name__: part for part in (scoring, answering, large_rows)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("captions", type=Path, help="a small captions_NAME.json in COCO's layout")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
