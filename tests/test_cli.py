@@ -36,6 +36,19 @@ def test_a_file_of_answers_is_scored_against_every_description_of_a_box(tmp_path
     assert capsys.readouterr().out.split("exact_match")[1].split()[0] == "1.000"
 
 
+@pytest.mark.parametrize(("words", "given", "sizes"), [(1, None, [32, 1]), (120, None, [2]), (120, 33, [33])])
+def test_long_prompts_are_answered_in_smaller_batches(tiny, tmp_path, monkeypatch, words, given, sizes):
+    seen = []
+    monkeypatch.setattr("vlm_hf.inference.BATCH_TOKENS", 8192 if words == 1 else 250)
+    monkeypatch.setattr(
+        "vlm_hf.evaluation.evaluator.Evaluator._generate", lambda _, batch: seen.append(len(batch)) or [[]] * 33
+    )
+    keys = {"per_device_eval_batch_size": given} if given else {}
+    images = [str(photo(tmp_path / "a.png"))] * 33
+    main(["predict", *images, *flags(model=tiny("llava"), prompt="red " * words, **keys)])
+    assert seen[: len(sizes)] == sizes and sum(seen) == 33
+
+
 def test_show_marks_what_is_learned_and_keeps_text_as_text(tiny, tmp_path, capsys):
     table = [
         {"image": str(photo(tmp_path / "a.png")), "caption": f"<script>alert({n})</script>\x1b[2J"} for n in range(5)

@@ -13,7 +13,6 @@ from vlm_hf.files import shipped
 from vlm_hf.settings import make_config, read_arguments, read_yaml, usage
 
 PREDICT_KEYS = ("max_new_tokens", "num_beams", "max_tiles", "image_embeddings", "bf16", "per_device_eval_batch_size")
-ANSWER_BATCH = 32
 RECIPES = sorted(path.stem for path in shipped("recipes").glob("*.py"))
 
 
@@ -50,8 +49,7 @@ def push(own: argparse.Namespace, rest: list[str]) -> None:
 
 
 def evaluate(own: argparse.Namespace, rest: list[str]) -> None:
-    values = read_arguments(rest)
-    values = read_yaml("defaults") | {"per_device_eval_batch_size": ANSWER_BATCH} | values
+    values = read_yaml("defaults") | read_arguments(rest)
     if "eval_data" not in values:
         values |= {"eval_data": _required(values, "data")["data"], "eval_image_root": values.get("image_root")}
     if bool(own.predictions) == bool(values.get("model")):
@@ -162,7 +160,6 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--output_dir", type=Path, default="outputs/predict", help="for masks and overlays")
     for key in PREDICT_KEYS:
         sub.add_argument(f"--{key}", metavar="VALUE", help="as in training")
-    sub.set_defaults(per_device_eval_batch_size=ANSWER_BATCH)
     sub = add("export", export, "write one folder that plain transformers loads, with adapters merged")
     sub.add_argument("run")
     sub.add_argument("folder", type=Path)

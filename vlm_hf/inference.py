@@ -4,6 +4,7 @@ import logging
 import tempfile
 from pathlib import Path
 
+import pyarrow.compute as pc
 import torch
 from transformers import ProcessorMixin
 
@@ -34,8 +35,13 @@ from vlm_hf.training.arguments import compute_dtype, training_arguments
 
 log = logging.getLogger(__name__)
 
+# The most in a default batch. The tower's activations and the cache of keys grow with its tokens.
+BATCH_EXAMPLES, BATCH_TOKENS = 32, 8192
 
-def load_evaluator(config: Config, processor: ProcessorMixin) -> Evaluator:
+
+def load_evaluator(config: Config, processor: ProcessorMixin, longest: int) -> Evaluator:
+    """For examples of up to `longest` tokens."""
+    config.training.setdefault("per_device_eval_batch_size", min(BATCH_EXAMPLES, -(-BATCH_TOKENS // longest)))
     config.training.pop("deepspeed", None)
     if knows_geometry(processor.tokenizer) and not is_grounded(model_config(str(config.model))):
         raise UserError(f"{config.model} has not learned boxes or masks. Train it with recipes/ground.py first.")
@@ -53,7 +59,8 @@ def evaluate_model(config: Config) -> None:
         config.source_options.setdefault("caption_template", template)
     processor, data = load_data(config)
     questions = pose(data.splits["validation"], config.max_eval_examples)
-    evaluator = load_evaluator(config, processor)
+    lengths = pc.list_value_length(data.splits["validation"].data["input_ids"])
+    evaluator = load_evaluator(config, processor, pc.max(lengths).as_py())
     with tempfile.TemporaryDirectory(dir=cache_dir("features")) as scratch:
         if config.cache_features is not False and evaluator.forward.cacheable:
             evaluator.use_cache(FeatureCache(Path(scratch)))

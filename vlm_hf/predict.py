@@ -66,7 +66,8 @@ def predict(config: Config, groups: Sequence[Sequence[str]], request: Request, f
         examples.append(
             {"input_ids": asked.input_ids, "labels": asked.labels, "question": prompt, "boxes": boxes, **images}
         )
-    for example, answer in zip(examples, load_evaluator(config, processor).answer(examples), strict=True):
+    evaluator = load_evaluator(config, processor, max(len(example["input_ids"]) for example in examples))
+    for example, answer in zip(examples, evaluator.answer(examples), strict=True):
         lines = [answer.text, *(_write_pictures(example, answer, folder) if answer.masks or example["boxes"] else ())]
         yield "\n  ".join(lines)
 
