@@ -1,12 +1,15 @@
 import ast
+import errno
 import re
 import sys
 
 import pytest
+import torch
 from runs import ROOT, flags, photo, prepare, read, shell, write
 
 from vlm_hf import sources
 from vlm_hf.cli import main
+from vlm_hf.console import command
 from vlm_hf.record import Source
 
 
@@ -18,6 +21,23 @@ def test_help_and_a_typo_answer_without_torch_or_a_traceback():
         1,
         "error: Unknown key 'max_tile'. Did you mean 'max_tiles'? --help lists the keys.\n",
     )
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (RuntimeError("unable to mmap 513028808 bytes from file <m>: Cannot allocate memory (12)"), "Out of memory"),
+        (OSError(errno.ENOSPC, "No space left on device"), "The disk is full"),
+    ],
+)
+def test_a_full_machine_ends_with_a_remedy(error, remedy):
+    with pytest.raises(SystemExit, match=remedy), command():
+        raise error
+
+
+def test_an_allocation_that_fails_ends_with_a_remedy():
+    with pytest.raises(SystemExit, match="Out of memory"), command():
+        torch.empty(2**60, dtype=torch.uint8)
 
 
 def test_captions_are_scored_without_torch(sample, tmp_path):

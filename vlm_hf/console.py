@@ -12,7 +12,7 @@ from vlm_hf.errors import UserError
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower per_device_train_batch_size and raise gradient_accumulation_steps to match, "
-    "or lower max_tiles, or set --gradient_checkpointing."
+    "or lower max_tiles, or set --gradient_checkpointing, or take a smaller model."
 )
 
 
@@ -55,7 +55,7 @@ def _remedy(error: BaseException) -> str | None:
     text = str(error)
     if isinstance(error, UserError):
         return text.rpartition(f"{type(error).__name__}: ")[2].strip()  # a DataLoader worker adds its traceback
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return OUT_OF_MEMORY
     # torch's and safetensors' writers report a full disk in their own words.
     full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

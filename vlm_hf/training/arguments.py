@@ -61,6 +61,7 @@ def training_arguments(config: Config) -> TrainingArguments:
         del values["deepspeed"]
     values = for_this_machine(values) | values | {"output_dir": config.output_dir, "remove_unused_columns": False}
     values.setdefault("per_device_eval_batch_size", values.get("per_device_train_batch_size", 8))
+    values.setdefault("log_level_replica", "passive")  # or the other ranks would turn the libraries' warnings back on
     if values["use_cpu"]:  # accelerate imports DeepSpeed in any run, which would warn as it looked for a GPU
         os.environ["DS_ACCELERATOR"] = "cpu"
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each new shape keeps its own kernel

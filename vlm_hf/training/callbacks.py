@@ -39,7 +39,7 @@ class Progress(TrainerCallback):
             if args.disable_tqdm:
                 log.info(f"step {state.global_step} of {state.max_steps}: loss {event['logs']['loss']:.3f}")
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
 

@@ -4,6 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -75,7 +76,7 @@ class Vis2SeqTrainer(Trainer):
         self._evaluated: tuple[int, dict[str, float]] | None = None
         self._terms: dict[str, torch.Tensor] = {}
         self._logged_step = 0
-        self._interrupts = SaveOnInterrupt()
+        self._interrupts, self._progress = SaveOnInterrupt(), Progress()
         super().__init__(
             model,
             args,
@@ -89,7 +90,7 @@ class Vis2SeqTrainer(Trainer):
         self.label_smoother = None  # the fast forward smooths
         for callback in (ProgressCallback, PrinterCallback):
             self.remove_callback(callback)
-        for callback in (Progress(), StopIfDiverged(), self._interrupts):
+        for callback in (self._progress, StopIfDiverged(), self._interrupts):
             self.add_callback(callback)
         self.sampler = StepSampler(
             _order(data, config, args.seed if args.data_seed is None else args.data_seed),
@@ -179,7 +180,7 @@ class Vis2SeqTrainer(Trainer):
         if resume_from_checkpoint:  # the checkpoint's log has the baseline
             self.args.eval_on_start = False
             self._logged_step = read_json(Path(resume_from_checkpoint) / "trainer_state.json")["global_step"]
-        with self._interrupts.listening(self.args):
+        with self._interrupts.listening(self.args), closing(self._progress):  # so that an error gets a line of its own
             return super().train(resume_from_checkpoint, **options)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **options: Any) -> None:
