@@ -53,7 +53,8 @@ def predict(config: Config, groups: Sequence[Sequence[str]], request: Request, f
     require_supported(processor, str(config.model))
     if task != "dialogue" and not (knows_geometry(processor.tokenizer) and infos):
         raise UserError("Boxes and masks need an image, and a model that was trained with recipes/ground.py.")
-    encoder, examples = Encoder(processor, context=context_length(config)), []
+    encoder = Encoder(processor, context=context_length(config))
+    examples: list[dict] = []
     template = run_file(config.model).get("caption_template") if config.prompt is None else None
     for group in groups:
         sizes = [(infos[image].width, infos[image].height) for image in group]
