@@ -61,7 +61,7 @@ def write_model(name: str, folder: Path) -> Path:
         processor = load_processor(config)
         torch.manual_seed(0)
         model = load_weights(config.model, torch.bfloat16) if config.model else assemble(config, processor)
-        model.to(torch.bfloat16).save_pretrained(folder)
+        model.to(getattr(torch, DTYPE)).save_pretrained(folder)  # LLaMA-Factory keeps the folder's precision
         processor.save_pretrained(folder)
     return folder
 
