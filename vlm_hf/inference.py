@@ -4,7 +4,6 @@ import logging
 import tempfile
 from pathlib import Path
 
-import pyarrow.compute as pc
 import torch
 from transformers import ProcessorMixin
 
@@ -59,8 +58,7 @@ def evaluate_model(config: Config) -> None:
         config.source_options.setdefault("caption_template", template)
     processor, data = load_data(config)
     questions = pose(data.splits["validation"], config.max_eval_examples)
-    lengths = pc.list_value_length(data.splits["validation"].data["input_ids"])
-    evaluator = load_evaluator(config, processor, pc.max(lengths).as_py())
+    evaluator = load_evaluator(config, processor, data.manifest.longest)
     with tempfile.TemporaryDirectory(dir=cache_dir("features")) as scratch:
         if config.cache_features is not False and evaluator.forward.cacheable:
             evaluator.use_cache(FeatureCache(Path(scratch)))
