@@ -133,18 +133,19 @@ def parse_config(recipe: str, argv: Sequence[str] | None = None) -> Config:
         raise SystemExit(0)
     given = read_arguments(argv)
     values = read_yaml("defaults") | read_yaml(f"defaults_{recipe}")
+    if "local_rank" in given:  # passed by the `deepspeed` launcher alone
+        values["deepspeed"] = "zero2"
+        del given["local_rank"]
     if given.get("data") is None:
-        _require_known(given.keys() - {"sample", "local_rank"})  # before the sample is drawn
+        name = given.pop("sample", recipe)
+        _require_known(given)  # before the sample is drawn
         from vlm_hf.sample import sample_folder
 
-        sample, folder = read_yaml(f"sample_{given.pop('sample', recipe)}"), sample_folder()
+        sample, folder = read_yaml(f"sample_{name}"), sample_folder()
         for key in sample.keys() & {"data", "eval_data"}:
             sample[key] = [entry | {"path": str(folder / entry["path"])} for entry in sample[key]]
         values |= sample
         given.pop("data", None)
-    if "local_rank" in given:  # passed by the `deepspeed` launcher alone
-        values["deepspeed"] = "zero2"
-        del given["local_rank"]
     return make_config(values | given)
 
 
