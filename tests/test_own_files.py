@@ -1,13 +1,15 @@
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 from runs import shell
 
 from vlm_hf.errors import UserError
-from vlm_hf.files import OWN_FILES, OwnFiles, atomic_folder, locked
+from vlm_hf.files import atomic_folder, locked
+from vlm_hf.own_files import OWN_FILES, OwnFiles
 
 
 def put(folder, files):
@@ -106,3 +108,21 @@ def test_a_lock_keeps_a_second_writer_out_and_leaves_no_file(tmp_path):
     with locked(tmp_path / "out"), pytest.raises(BlockingIOError), locked(tmp_path / "out", wait=False):
         pass
     assert not os.listdir(tmp_path)
+
+
+def test_a_writer_says_that_it_waits_and_then_gets_the_lock(tmp_path, monkeypatch):
+    said = []
+    is_waiting = threading.Event()
+    monkeypatch.setattr("vlm_hf.files.log.info", lambda text: (said.append(text), is_waiting.set()))
+
+    def write():
+        with locked(tmp_path / "out"):
+            said.append("second")
+
+    second = threading.Thread(target=write)
+    with locked(tmp_path / "out"):
+        second.start()
+        is_waiting.wait(60)
+        said.append("first")
+    second.join()
+    assert said == [f"Waiting for another process, which is writing {tmp_path / 'out'}.", "first", "second"]

@@ -15,8 +15,9 @@ from typing import Any, get_args
 from vlm_hf.config import Augmentation
 from vlm_hf.console import command, escape_controls, is_first_rank
 from vlm_hf.errors import UserError
-from vlm_hf.files import OwnFiles, require_empty
+from vlm_hf.files import require_empty
 from vlm_hf.media.near_match import near_match
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.prediction.keys import FILE_KEYS, KEYS, images_and_settings, prediction_config
 from vlm_hf.settings import make_config, parse_config, read_arguments, recipe_names, split_arguments, usage
 from vlm_hf.urls import is_url

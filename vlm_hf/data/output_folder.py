@@ -8,8 +8,9 @@ from vlm_hf.data.inputs import Input
 from vlm_hf.data.prepared import MANIFEST, read_manifest
 from vlm_hf.data.usable import IMAGES
 from vlm_hf.errors import UserError
-from vlm_hf.files import OwnFiles, entries_of, read_json
+from vlm_hf.files import entries_of, read_json
 from vlm_hf.media.images import image_key
+from vlm_hf.own_files import OwnFiles
 
 FILE_LIST = ".vlm_hf_prepare.json"  # see `OwnFiles`
 COPYING_SECONDS = 600  # by which a plain copy of a folder may spread the times of its files

@@ -23,7 +23,8 @@ from vlm_hf.data.prepared import IMAGE_KEYS, MANIFEST, Prepared, open_prepared, 
 from vlm_hf.data.signature import box_signature, signature, video_signature
 from vlm_hf.data.system_prompts import default_systems
 from vlm_hf.errors import UserError
-from vlm_hf.files import PACKAGE, OwnFiles, cache_dir, digest, entries_of, locked
+from vlm_hf.files import PACKAGE, cache_dir, digest, entries_of, locked
+from vlm_hf.own_files import OwnFiles
 
 log = logging.getLogger(__name__)
 

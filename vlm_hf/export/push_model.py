@@ -9,10 +9,11 @@ from huggingface_hub import HfApi
 
 from vlm_hf.export.public_names import scrub_paths
 from vlm_hf.export.push_dataset import claim_repo
-from vlm_hf.files import RESULTS, OwnFiles, cache_dir, read_json
+from vlm_hf.files import RESULTS, cache_dir, read_json
 from vlm_hf.hub import hub_errors
 from vlm_hf.modeling.loading import BASE, MODEL_FILES
 from vlm_hf.modeling.run_file import RunFile, read_run_file
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.reports import render
 from vlm_hf.reports.summary import score_rows
 

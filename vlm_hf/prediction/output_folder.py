@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from vlm_hf.errors import UserError
-from vlm_hf.files import PREDICTION_LINES, OwnFiles, locked, read_json, require_results_folder, write_json
+from vlm_hf.files import PREDICTION_LINES, locked, read_json, require_results_folder, write_json
 from vlm_hf.inference.prediction import Prediction
+from vlm_hf.own_files import OwnFiles
 
 JOB = ".predict_job.json"  # what the lines were made from
 JOURNAL = ".predict_journal.jsonl"

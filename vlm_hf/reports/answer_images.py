@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from vlm_hf.evaluation.predictions import given_boxes
-from vlm_hf.files import PREDICTION_LINES, OwnFiles
+from vlm_hf.files import PREDICTION_LINES
 from vlm_hf.media.images import ImageFault, open_image
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.prediction.predictor import Answer
 from vlm_hf.record import Detection
 from vlm_hf.reports.overlay import overlay, with_detections

@@ -7,15 +7,8 @@ from vlm_hf.console import is_first_rank
 from vlm_hf.evaluation.file_scoring import graded_file
 from vlm_hf.evaluation.metric_choice import chosen_metrics
 from vlm_hf.evaluation.predictions import write_lines, write_predictions, write_scored_lines
-from vlm_hf.files import (
-    COCO_RESULTS,
-    PREDICTION_LINES,
-    REPORT_PAGE,
-    RESULTS,
-    OwnFiles,
-    require_results_folder,
-    write_json,
-)
+from vlm_hf.files import COCO_RESULTS, PREDICTION_LINES, REPORT_PAGE, RESULTS, require_results_folder, write_json
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.reports.run_report import write_report
 
 OWN_LIST = ".vlm_hf_eval.json"  # see `OwnFiles`

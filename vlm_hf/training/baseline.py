@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from vlm_hf.evaluation.predictions import read_lines, write_lines
-from vlm_hf.files import OwnFiles
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.training.evaluating import EvaluatingTrainer
 from vlm_hf.training.run_folder import BASELINE
 

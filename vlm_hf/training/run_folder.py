@@ -22,12 +22,12 @@ from vlm_hf.files import (
     RUN_FILE,
     RUN_STATE,
     TRAINER_STATE,
-    OwnFiles,
     entries_of,
     read_json,
     write_json,
 )
 from vlm_hf.modeling.loading import BASE, BASE_MARK, CHECKPOINT, MODEL_FILES
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.training.run_state import FORMAT_VERSION, RunState, binding_settings
 
 log = logging.getLogger(__name__)

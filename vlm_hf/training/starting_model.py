@@ -9,7 +9,7 @@ from vlm_hf import private
 from vlm_hf.config import Config
 from vlm_hf.errors import UserError
 from vlm_hf.families import family_of
-from vlm_hf.files import OwnFiles, entries_of, locked
+from vlm_hf.files import entries_of, locked
 from vlm_hf.modeling.assemble import assemble
 from vlm_hf.modeling.assemble.from_embeddings import restore_tower
 from vlm_hf.modeling.device import compute_dtype
@@ -18,6 +18,7 @@ from vlm_hf.modeling.grounded.build import ground
 from vlm_hf.modeling.loading import BASE, MODEL_FILES, at_commit, base_of, load_merged, model_config, split_revision
 from vlm_hf.modeling.rounding import has_updates, narrow_losslessly, round_updated, updated_weights
 from vlm_hf.modeling.run_file import read_run_file
+from vlm_hf.own_files import OwnFiles
 from vlm_hf.training.tuning import weights_to_tune
 
 
