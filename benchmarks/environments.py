@@ -1,26 +1,45 @@
 """An environment for each peer that asks for another version of transformers. The other peers run in ours."""
 
+import shutil
 import subprocess
-import venv
+import sys
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from vlm_hf.errors import UserError
+
+
+@dataclass(frozen=True)
+class Peer:
+    requirement: str
+    python: str = sys.executable
+
+
 PEERS = {
-    "swift": ["ms-swift==4.6.0"],
-    "llamafactory": ["llamafactory==0.9.5"],
+    "swift": Peer("ms-swift==4.6.0"),
+    "llamafactory": Peer("llamafactory==0.9.5", "python3.12"),  # the PyAV that it allows has no wheel for 3.15
 }
 
 
-def peer_python(peer: str, folder: Path) -> Path:
+def peer_python(name: str, folder: Path) -> Path:
     """Install the peer on our version of torch, unless that is done, and return its interpreter."""
-    wanted = [*PEERS[peer], _as_installed("torch"), _as_installed("torchvision")]
-    python = folder / peer / "bin" / "python"
-    done = folder / peer / "installed"
-    if not done.exists() or done.read_text().split() != wanted:
-        print(f"Installing {wanted[0]} into {folder / peer}", flush=True)
-        venv.create(folder / peer, clear=True, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
-        done.write_text(" ".join(wanted))
+    peer = PEERS[name]
+    wanted = [peer.requirement, _as_installed("torch"), _as_installed("torchvision")]
+    environment = folder / name
+    python = environment / "bin" / "python"
+    done = environment / "installed"
+    if done.exists() and done.read_text().split() == wanted:
+        return python
+    if not shutil.which(peer.python):
+        raise UserError(f"{name} needs {peer.python} on the PATH. Install it, or leave {name} out of --peers.")
+    print(f"Installing {peer.requirement} into {environment}", flush=True)
+    create = [peer.python, "-m", "venv", "--clear", str(environment)]
+    install = [str(python), "-m", "pip", "install", "--quiet", *wanted]
+    for command in (create, install):
+        if subprocess.run(command).returncode:
+            raise UserError(f"{name} could not be installed. Mend the cause above, or leave it out of --peers.")
+    done.write_text(" ".join(wanted))
     return python
 
 
