@@ -267,6 +267,16 @@ def test_a_users_function_gets_the_media_that_the_model_saw(tiny, rows, tmp_path
     assert [line["scores"] for line in lines] == [{"frames": 3}, {"frames": 2}, {"width": 48}]
 
 
+def test_metrics_are_checked_against_rows_after_the_first_window(model, rows, tmp_path, monkeypatch):
+    for module in ("job", "answering"):
+        monkeypatch.setattr(f"vlm_hf.prediction.{module}.WINDOW", 2)
+    (tmp_path / "late_column.py").write_text("def grade(level):\n    return level\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    data = write(tmp_path / "rows.json", [*rows[:2], rows[2] | {"answer": "red", "level": 3}])
+    lines = predict(model, data, tmp_path / "out", metrics="exact_match,late_column:grade")
+    assert lines[-1]["scores"] == {"exact_match": 0, "grade": 3}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks meet on the interface lo")
 def test_two_ranks_write_what_one_does(model, data, rows, stock_answers, batches, tmp_path):
     sampled = {"temperature": 1.5}

@@ -98,7 +98,7 @@ class _Job:
         generator = load_generator(self.config, self.encoder.processor)
         start = progress.lines - progress.lines % WINDOW
         queries = islice(self.survey.joined(self._queries([ReadReport() for _ in self.inputs])), start, None)
-        writer = _Writer(self.folder, self.metrics, len(self.survey.sources) > 1, progress.lines)
+        writer = _Writer(self.folder, self.metrics, self.survey, progress.lines)
         is_shown = generator.sharding.show_progress and is_first_rank()
         with tqdm(total=self.survey.lines, desc="Predicting", unit=" rows", leave=False, disable=not is_shown) as bar:
             for window in windows(queries, self.encoder, self.asking):
@@ -131,14 +131,14 @@ class _Writer:
 
     folder: OutputFolder
     metrics: Metrics
-    with_source: bool
+    survey: Survey
     written: int  # lines
     is_fitted: bool = False  # the metrics have been checked against the data
 
     def begin(self, window: list[Query]) -> None:
         items = [query.item for query in window if not query.error]
         if items and not self.is_fitted:
-            self.metrics = self.metrics.checked(items)
+            self.metrics = self.metrics.checked([*items, *self.survey.first_of_kind.values()])
             self.is_fitted = True
 
     def add(self, window: list[Query], start: int, fresh: dict[int, Prediction]) -> None:
@@ -163,7 +163,7 @@ class _Writer:
         item = query.item
         if query.error or query.prediction is None:
             return error_line(item.id, query.error, item.images, item.question)
-        return prediction_line(item, query.prediction, self.with_source)
+        return prediction_line(item, query.prediction, with_source=len(self.survey.sources) > 1)
 
 
 def _require_outside(folder: Path, inputs: list[Input]) -> None:

@@ -121,6 +121,8 @@ def next_window(queries: Iterator[Query], size: int, encoder: Encoder, asking: A
             continue
         if TASKS[outcome.thread.task].has_geometry and not is_grounded:
             raise UserError(NEEDS_GROUNDING)
+        if outcome.thread.objects is not None and encoder.family.crops_images:
+            raise UserError("This model crops away the sides of an image, where boxes may lie. Set pad_images.")
         try:
             encoded = _encoded(outcome, query.is_answered, encoder)
         except UserError as error:

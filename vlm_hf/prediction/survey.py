@@ -1,15 +1,17 @@
 """A first pass over the queries of a file, which opens no image."""
 
 import heapq
+import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import xxhash
 
 from vlm_hf.batching.sequences import answer_spans
 from vlm_hf.data.encoding import Encoder
+from vlm_hf.evaluation.items import EvalItem
 from vlm_hf.inference.loading import ANSWER_TOKENS, answer_limit
 from vlm_hf.prediction.queries import Query
 from vlm_hf.record import Message, Thread
@@ -27,6 +29,7 @@ class Survey:
     def __init__(self, queries: Iterable[Query]) -> None:
         self.lines = 0
         self.sources: set[str] = set()
+        self.first_of_kind: dict[Hashable, EvalItem] = {}  # by which the metrics are checked against the whole file
         self._content = xxhash.xxh3_64()
         self._all_answered = True
         self._longest: list[Thread] = []  # raw answers, each after a short question
@@ -39,6 +42,8 @@ class Survey:
             self._note_answers(query)
             item = query.item
             self.sources.add(item.source)
+            if not query.error:
+                self.first_of_kind.setdefault(_kind(item), item)
             first = number
             if item.subject is not None and item.references:
                 first = firsts.setdefault(hash((item.source, item.task, item.subject)), number)
@@ -90,6 +95,11 @@ class Survey:
                 self._longest.append(replace(thread, messages=[QUESTION, answer]))
             if len(self._longest) > 2 * LONGEST_KEPT:
                 self._longest = heapq.nlargest(LONGEST_KEPT, self._longest, key=_answer_characters)
+
+
+def _kind(item: EvalItem) -> Hashable:
+    column_names = frozenset(json.loads(item.columns or "{}"))
+    return item.source, item.task, bool(item.references), column_names
 
 
 def _answer_length(labels: Sequence[int]) -> int:

@@ -51,6 +51,8 @@ def layout_of(source: Source) -> Layout | None:
     data = [name for name in files if _is_data(name) and _stem(name) not in stems]
     if not data:
         return _image_layout(images, set(files))
+    if images and source.format == "images":
+        return Layout({TRAIN: images}, _bare_entries)
     roboflow = [name for name in data if name.endswith(f"/{ROBOFLOW}")]
     if roboflow:
         raise UserError(
