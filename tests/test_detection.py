@@ -270,6 +270,23 @@ def test_the_folders_of_cvat_and_roboflow(tiny, tmp_path):
         prepare(model=tiny("smolvlm"), data=tmp_path / "roboflow")
 
 
+def test_the_advice_for_detecting_in_a_folder_with_annotations_works(tiny, tmp_path):
+    instances(tmp_path / "street", [[CRATE], []])
+    keys = {"model": tiny("smolvlm"), "data": tmp_path / "street", "output_dir": tmp_path / "out", "max_new_tokens": 2}
+    with pytest.raises(SystemExit, match="set `format` to images"):
+        main(["predict", *flags(**keys, detect="car")])
+    main(["predict", *flags(**keys, detect="car", format="images")])
+    assert (tmp_path / "out/predictions.jsonl").read_text().count('"Detect: car"') == 2
+
+
+def test_a_model_that_crops_is_asked_for_boxes_only_with_padding(tiny, tmp_path):
+    image = photo(tmp_path / "a.png", (160, 120))
+    with pytest.raises(UserError, match="Set pad_images"):
+        vlm_hf.Predictor(tiny("llava"), max_new_tokens=2).predict([image], detect="car")
+    [answer] = vlm_hf.Predictor(tiny("llava"), max_new_tokens=2, pad_images=True).predict([image], detect="car")
+    assert answer.question == "Detect: car"
+
+
 def test_several_phrases_to_segment_are_refused(tiny, tmp_path, capsys):
     image = photo(tmp_path / "a.png")
     with pytest.raises(SystemExit):
