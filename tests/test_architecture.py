@@ -9,7 +9,7 @@ from runs import ROOT
 PACKAGE = ROOT / "vlm_hf"
 OWN_PLACES = {"families", "sources", "sample", "assemble", "grounded"}  # the last two build from particular classes
 LAYERS = [
-    "errors urls hub files cache private record config tasks",
+    "errors urls hub files own_files cache private record config tasks",
     "sources sample",
     "yaml_files settings console",
     *[
