@@ -3,6 +3,10 @@
 from typing import Any
 
 import torch
+
+# ms-swift decorates its ring attention, which does not run here, with a function that torch 2.16 has removed.
+torch.jit.script = lambda function: function
+
 from swift import SftArguments
 from swift.pipelines.train.sft import SwiftSft
 from swift.template import Template, TemplateMeta, register_template
