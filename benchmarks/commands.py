@@ -4,12 +4,16 @@ import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
+from benchmarks.prepare import generate
+from tests.hub_server import USER, HubServer
 from vlm_hf.config import DEFAULT_MODEL, DEFAULT_PROMPT
 
 PLAIN_LOOP = """
@@ -87,8 +91,23 @@ def large_rows(captions: Path, photos: list[Path]) -> None:
         ours(f"train on {count} regions, alone and in one row", f"train ground {TRAIN} --data {data}")
 
 
+def data_commands(captions: Path, photos: list[Path]) -> None:
+    """Time what is done with data before a run, on generated dialogues. The Hub is a server in this process."""
+    for count in (100, 40_000):
+        folder = Path(f"dialogues_{count}")
+        shutil.rmtree(folder, ignore_errors=True)
+        generate(folder, count, images=count // 2)
+        prepared = folder / "prepared"
+        size = f"{count:,} dialogues"
+        ours(f"prepare, {size}", f"prepare --data {folder}/data.json --max_tiles 1 --output_dir {prepared}")
+        ours(f"show --html, {size}", f"show {prepared} --html {folder}/page.html")
+        ours(f"plan, {size}", f"plan instruct --data {prepared}")
+        with HubServer() as hub, mock.patch.dict(os.environ, hub.env(folder.resolve() / "home")):
+            ours(f"push, {size}", f"push {prepared} {USER}/dialogues")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (scoring, answering, large_rows)}
+    parts = {part.__name__: part for part in (scoring, data_commands, answering, large_rows)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("captions", type=Path, help="a small captions_NAME.json in COCO's layout")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
