@@ -279,6 +279,15 @@ def test_the_advice_for_detecting_in_a_folder_with_annotations_works(tiny, tmp_p
     assert (tmp_path / "out/predictions.jsonl").read_text().count('"Detect: car"') == 2
 
 
+def test_format_images_keeps_the_split_folders_of_an_annotated_dataset(tiny, tmp_path):
+    instances(tmp_path / "street/train", [[CRATE], [], []])
+    instances(tmp_path / "street/valid", [[CRATE]])
+    keys = {"model": tiny("smolvlm"), "data": tmp_path / "street", "output_dir": tmp_path / "out", "max_new_tokens": 2}
+    main(["predict", *flags(**keys, detect="car", format="images", split="validation")])
+    [line] = (tmp_path / "out/predictions.jsonl").read_text().splitlines()
+    assert "valid/" in line
+
+
 def test_a_model_that_crops_is_asked_for_boxes_only_with_padding(tiny, tmp_path):
     image = photo(tmp_path / "a.png", (160, 120))
     with pytest.raises(UserError, match="Set pad_images"):

@@ -52,7 +52,7 @@ def layout_of(source: Source) -> Layout | None:
     if not data:
         return _image_layout(images, set(files))
     if images and source.format == "images":
-        return Layout({TRAIN: images}, _bare_entries)
+        return Layout(_by_top_folder(images), _bare_entries)
     roboflow = [name for name in data if name.endswith(f"/{ROBOFLOW}")]
     if roboflow:
         raise UserError(
@@ -155,14 +155,10 @@ def _below(folder: str, name: Any) -> Any:
 
 def _image_layout(images: list[str], files: set[str]) -> Layout:
     """Lay out images that have a caption in a text file each, that lie in a folder for each class, or neither."""
-    tops = {name.partition("/")[0] for name in images}
-    has_splits = all(top.lower() in SPLIT_NAMES for top in tops)
-    splits: dict[str, list[str]] = {}
-    for name in images:
-        splits.setdefault(standard_split(name.partition("/")[0]) if has_splits else TRAIN, []).append(name)
+    splits = _by_top_folder(images)
     if any(f"{_stem(name)}.txt" in files for name in images):
         return Layout(splits, _captioned_entries)
-    depth = 1 if has_splits else 0
+    depth = 1 if _lie_in_split_folders(images) else 0
     if not images:
         raise UserError(
             "this folder holds no data file, no images with a .txt of the same name, and no folder of images for each "
@@ -171,6 +167,20 @@ def _image_layout(images: list[str], files: set[str]) -> Layout:
     if len({_class_of(name, depth) for name in images} - {None}) < 2:
         return Layout(splits, _bare_entries)
     return Layout(splits, partial(_class_entries, depth))
+
+
+def _lie_in_split_folders(images: list[str]) -> bool:
+    return all(name.partition("/")[0].lower() in SPLIT_NAMES for name in images)
+
+
+def _by_top_folder(images: list[str]) -> dict[str, list[str]]:
+    """Sort images by the split that their top folder names. Unless each names one, all are for training."""
+    if not _lie_in_split_folders(images):
+        return {TRAIN: images}
+    splits: dict[str, list[str]] = {}
+    for name in images:
+        splits.setdefault(standard_split(name.partition("/")[0]), []).append(name)
+    return splits
 
 
 def _bare_entries(source: Source, images: list[str], is_header: IsHeader) -> Iterator[Entry]:
