@@ -25,6 +25,7 @@ def both(pieces, window, heads, dtype=torch.float32):
     """Outputs and gradients: ours, and torch's in fp64. Without a window, as in a tower."""
     tree, mask = tree_and_mask(pieces, window) if window else (None, None)
     module = SimpleNamespace(is_causal=bool(window), layer_idx=0, config=SimpleNamespace(sliding_window=window))
+    module.num_key_value_groups = 4 // heads
     generator = torch.Generator().manual_seed(sum(pieces))
     shapes = [(1 if window else 2, count, sum(pieces), 8) for count in (4, heads, heads, 4)]
     *inputs, upstream = (torch.randn(shape, generator=generator) for shape in shapes)
@@ -46,6 +47,7 @@ def test_outputs_and_gradients_equal_torchs(pieces, window, heads):
         torch.testing.assert_close(ours.double(), theirs, atol=2e-5, rtol=1e-4)
 
 
-def test_in_bf16_the_error_is_that_of_rounding():
-    for ours, theirs in zip(*both([300, 200, 250], 10_000, 2, torch.bfloat16), strict=True):
+@pytest.mark.parametrize("window", [None, 10_000])
+def test_in_bf16_the_error_is_that_of_rounding(window):
+    for ours, theirs in zip(*both([300, 200, 250], window, 2, torch.bfloat16), strict=True):
         assert (ours - theirs).norm() / theirs.norm() < 0.01

@@ -56,7 +56,8 @@ def tiled_attention(
         if prefix_tree is not None:
             tiles = tree_tiles(*_sight(module, prefix_tree), value.dtype)
             return attend_in_tiles(query, key, value, tiles, _scale(query, options)), None
-        if attention_mask is None and length == key.shape[2] and not _is_causal(module, options):
+        sees_all = attention_mask is None and length == key.shape[2] and not _is_causal(module, options)
+        if sees_all and value.dtype == torch.bfloat16:  # in fp32, with no masked block to skip, SDPA is faster
             return attend_in_tiles(query, key, value, unmasked_tiles(rows, length), _scale(query, options)), None
     return tree_attention(module, query, key, value, attention_mask, prefix_tree, **options)
 
