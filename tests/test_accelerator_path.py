@@ -45,7 +45,7 @@ def test_a_7b_pass_never_waits_on_the_host(name, tmp_path, monkeypatch):
     if name.startswith("qwen"):  # transformers' own tower reads the sizes of its images back from the device
         width = model.config.text_config.hidden_size
         cached = {key: torch.zeros(tokens, width, dtype=torch.bfloat16) for key, tokens in batch.images.missing}
-        batch = replace(batch, images=replace(batch.images, cached=cached, missing=[], pixels={}))
+        batch = replace(batch, images=replace(batch.images, cached=cached, tower_inputs=[]))
     SupervisedObjective().sums(runner.run(batch), batch)["text"].backward()
     learning = [weight for weight in model.parameters() if weight.requires_grad]
     assert len(learning) > 300 and all(weight.grad is not None for weight in learning)

@@ -72,6 +72,20 @@ def test_how_often_the_tower_sees_an_image(small, keys, passes, tmp_path, monkey
     assert not (tmp_path / "run/_features").exists()
 
 
+@pytest.mark.parametrize(("batch_size", "accumulation", "workers"), [(1, 3, 0), (7, 1, 0), (4, 2, 1)])
+def test_an_image_that_runs_on_into_the_next_batch_is_encoded_once(
+    small, batch_size, accumulation, workers, tmp_path, monkeypatch
+):
+    keys = small | SMOOTH | {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
+    keys |= {"cache_features": False, "augment": "color"}  # so that features from another epoch would show
+    train(tmp_path / "slow", share_images=False, **keys)
+    seen, encode = [], Llava.encode_images
+    monkeypatch.setattr(Llava, "encode_images", lambda *args: seen.extend(args[-1]) or encode(*args))
+    train(tmp_path / "fast", dataloader_num_workers=workers, **keys)
+    assert len(seen) == 2 * 6 + 1  # six images in two epochs, and one for the self-check
+    assert_same_training(tmp_path / "fast", tmp_path / "slow")
+
+
 def test_loader_workers_change_nothing(small, tmp_path):
     for workers in (0, 2):
         train(tmp_path / str(workers), dataloader_num_workers=workers, **small)

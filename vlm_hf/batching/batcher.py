@@ -24,7 +24,7 @@ from vlm_hf.batching.sequences import (
 )
 from vlm_hf.errors import UserError
 from vlm_hf.families import Family
-from vlm_hf.modeling.batch import Batch, Images, Labels, Tensors
+from vlm_hf.modeling.batch import Batch, Images, Labels, Tensors, TowerInput
 from vlm_hf.modeling.fast_path import FastPath
 from vlm_hf.modeling.feature_cache import FeatureCache, KnownFeatures
 from vlm_hf.modeling.grounded.forward import LAYERS
@@ -123,7 +123,8 @@ class Batcher:
             total, smallest = totals[0]
             passes[smallest] += group
             heapq.heapreplace(totals, (total + size, smallest))
-        return passes
+        # The first example may need the features that the last one replaces.
+        return sorted(passes, key=lambda each: min(sequence.number for sequence in each))
 
     def _row(self, sequences: list[TokenSequence]) -> SharedRow:
         box_id = self.grounding.box_id if self.grounding else None
@@ -173,15 +174,33 @@ class Batcher:
                 to_decode.append(sequence)
                 if self.path.share:
                     available |= own
+        last = [each for each in layout.sequences if self.carries_features and each.example.get("is_last")]
         return Images(
             keys=keys,
             slots=torch.from_numpy(np.concatenate([np.empty(0, dtype=np.int64), *(copy.slots for copy in copies)])),
             cached=cached,
-            missing=[(image.key, len(image.places)) for sequence in to_decode for image in sequence.images],
-            pixels=pixel_inputs(to_decode, self.family),
+            tower_inputs=self._tower_inputs(to_decode),
             qformer_inputs=self.collator.qformer_inputs([copy.question for copy in copies]),
             store=self.store_features,
+            last_keys=[image.key for sequence in last for image in sequence.images],
         )
+
+    @property
+    def carries_features(self) -> bool:
+        """Whether an image whose examples run on into the next micro-batch is encoded once for both."""
+        # Grounding reads the tower's layers from a single call, and in lockstep all ranks must make the same calls.
+        return self.path.share and self.path.cacheable and not self.path.lockstep and self.grounding is None
+
+    def _tower_inputs(self, sequences: list[TokenSequence]) -> list[TowerInput]:
+        """A continued image comes apart from the others, and with its pixels, which a resumed run needs."""
+        parts: dict[bool, list[TokenSequence]] = defaultdict(list)
+        for sequence in sequences:
+            parts[self.carries_features and bool(sequence.example.get("continues"))].append(sequence)
+        inputs = []
+        for continued, part in parts.items():
+            images = [(image.key, len(image.places)) for sequence in part for image in sequence.images]
+            inputs.append(TowerInput(images, pixel_inputs(part, self.family), continued))
+        return inputs
 
 
 def count_tokens(examples: Sequence[Example], family: Family) -> int:

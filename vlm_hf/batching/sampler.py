@@ -118,9 +118,10 @@ class GroupedSampler:
 class MicroBatch(list):
     """Rows, with the number of the epoch that they are read in."""
 
-    def __init__(self, rows: Iterable[Any], epoch: int) -> None:
+    def __init__(self, rows: Iterable[Any], epoch: int, continues: bool) -> None:
         super().__init__(rows)
         self.epoch = epoch
+        self.continues = continues  # it begins with the group that this rank's last micro-batch ended with
 
 
 @dataclass
@@ -155,11 +156,16 @@ class StepSampler:
     def __iter__(self) -> Iterator[MicroBatch]:
         number = self.steps_done() // self.steps
         epoch = iter(self.order.epoch(number))
+        previous: list[str] = []  # the groups of this rank's last micro-batch
         for _ in range(self.steps):
             rows = list(islice(epoch, self.step_size))
-            spans = divide([self.order.group_of(row) for row in rows], self.accumulation * self.ranks)
+            groups = [self.order.group_of(row) for row in rows]
+            spans = divide(groups, self.accumulation * self.ranks)
             for span in spans[self.rank :: self.ranks]:
-                yield MicroBatch(rows[span], number)
+                own = groups[span]
+                continues = bool(own and previous) and own[0] == previous[-1]
+                yield MicroBatch(rows[span], number, continues)
+                previous = own or previous
 
 
 def divide(groups: Sequence[str], parts: int) -> list[slice]:

@@ -35,16 +35,29 @@ class Labels(Movable):
 
 
 @dataclass(frozen=True)
+class TowerInput(Movable):
+    """Images that the tower encodes in one call."""
+
+    images: list[tuple[str, int]]  # the key and the number of tokens of each
+    pixels: Tensors  # the processor's output
+    continued: bool  # the last micro-batch ended with these images, so the runner may still have their features
+
+
+@dataclass(frozen=True)
 class Images(Movable):
     """The images of a batch. A key names the features of one image at one number of tokens."""
 
     keys: list[str]  # one for each copy of an image in the rows, in their order
     slots: torch.Tensor  # where their tokens are, as indices into the flattened rows
     cached: Tensors  # features, by key
-    missing: list[tuple[str, int]]  # the key and the number of tokens of each image that the tower must encode
-    pixels: Tensors  # the processor's output for those
+    tower_inputs: list[TowerInput]  # of the images whose features are not cached
     qformer_inputs: Tensors  # a question for each key, if the projector reads one
     store: bool  # whether new features are worth a place in the cache
+    last_keys: list[str]  # of the images that the next micro-batch may begin with
+
+    @property
+    def missing(self) -> list[tuple[str, int]]:
+        return [image for each in self.tower_inputs for image in each.images]
 
 
 @dataclass(frozen=True)

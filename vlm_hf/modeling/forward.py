@@ -1,7 +1,7 @@
 """From a batch to its labels' log-probabilities. Each image is encoded once, and logits exist only at labels."""
 
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from transformers.utils import ModelOutput
 
 from vlm_hf.errors import UserError
 from vlm_hf.families import Family
-from vlm_hf.modeling.batch import Batch, Images, Labels
+from vlm_hf.modeling.batch import Batch, Images, Labels, Tensors, TowerInput
 from vlm_hf.modeling.fast_path import FastPath, router_loss_function
 from vlm_hf.modeling.feature_cache import FeatureWriter
 from vlm_hf.modeling.kernels.attention import tree_arguments
@@ -40,6 +40,7 @@ class Forward:
     family: Family
     path: FastPath
     writer: FeatureWriter | None = None
+    last_features: Tensors = field(default_factory=dict)  # of the images that the last micro-batch ended with
 
     def run(self, batch: Batch, regularisers: Regularisers) -> Output:
         output = self.language_output(batch, regularisers.neftune_noise_alpha)
@@ -48,7 +49,7 @@ class Forward:
 
     def with_features(self, batch: Batch) -> Batch:
         """Encode the batch's images, and return it with their features in place of their pixels."""
-        images = replace(_images_of(batch), cached=self._features(batch), missing=[], pixels={})
+        images = replace(_images_of(batch), cached=self._features(batch), tower_inputs=[])
         return replace(batch, images=images)
 
     def language_inputs(self, batch: Batch, noise_alpha: float | None = None) -> dict[str, Any]:
@@ -106,15 +107,27 @@ class Forward:
         """Return each image's features at the deepest frozen point: after the projector, unless that learns."""
         images = _images_of(batch)
         features = dict(images.cached)
-        if not images.missing:
-            return features
+        for each in images.tower_inputs:
+            keys = {key for key, _ in each.images}
+            if each.continued and keys <= self.last_features.keys():
+                features |= {key: self.last_features[key] for key in keys}
+            else:
+                features |= self._encode(batch, each)
+        if images.last_keys:
+            self.last_features.clear()
+            # Copies, since a view would keep the features of the whole batch alive.
+            self.last_features.update({key: features[key].clone() for key in images.last_keys})
+        return features
+
+    def _encode(self, batch: Batch, inputs: TowerInput) -> Tensors:
         dtype = self.model.dtype
-        pixels = {name: part.to(dtype) if part.is_floating_point() else part for name, part in images.pixels.items()}
+        pixels = {name: part.to(dtype) if part.is_floating_point() else part for name, part in inputs.pixels.items()}
         with torch.set_grad_enabled(self.path.features_learn and torch.is_grad_enabled()):
-            encoded = self.family.encode_images(self.model, pixels, [tokens for _, tokens in images.missing])
+            encoded = self.family.encode_images(self.model, pixels, [tokens for _, tokens in inputs.images])
             if self.path.features_are_projected:
                 encoded = self.family.project(self.model, encoded)
-        for (key, _), value in zip(images.missing, encoded, strict=True):
+        features = {}
+        for (key, _), value in zip(inputs.images, encoded, strict=True):
             features[key] = value.to(dtype)
             self._store(batch, key, features[key])
         return features

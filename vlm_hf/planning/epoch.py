@@ -100,6 +100,8 @@ def count_epoch(sample: Sample, setup: Setup, runner: Runner) -> Epoch:
         examples = steps * step_size
     scale = examples / sampler.examples_in(sampler.steps)
     work = _scaled([each.work for each in passes], scale)
+    if batcher.carries_features:
+        work["tower"] -= round(scale * _carried_work(batches, setup.ranks))
 
     epochs = args.max_steps / steps if args.max_steps > 0 else args.num_train_epochs
     caches = _caches_features(runner, setup, visits=epochs * draws / all_groups)
@@ -144,6 +146,13 @@ def _work_with_cache(stage: Stage, passes: list[Pass], sample: Sample, scale: fl
     }
     visits = Counter(encoding for each in passes for encoding in each.encodings if encoding.stage == stage)
     return round(sum(each.work * min(count * scale, stands_for[each.image_key]) for each, count in visits.items()))
+
+
+def _carried_work(batches: list[list[Pass]], ranks: int) -> int:
+    """Return the tower's work on the images that run on from one of a rank's micro-batches into its next."""
+    encodings = [{encoding for each in batch for encoding in each.encodings} for batch in batches]
+    repeated = [earlier & later for earlier, later in zip(encodings, encodings[ranks:], strict=False)]
+    return sum(encoding.work for each in repeated for encoding in each)
 
 
 def _scaled(counts: list[Counter[Stage]], scale: float) -> Counter[Stage]:

@@ -41,10 +41,15 @@ class StepDataset:
         return list(rows)
 
     def __getitems__(self, rows: MicroBatch) -> list[dict]:
+        """Return a micro-batch's examples, with what the batcher must know of their place in the run."""
+        examples = self.read(rows)
+        if examples:
+            examples[0] = examples[0] | {"continues": rows.continues}
+            examples[-1] = examples[-1] | {"is_last": True}
         if self.augmenter is None:
-            return self.read(rows)
+            return examples
         augment = replace(self.augmenter, epoch=rows.epoch)
-        return [example | {"augment": augment} for example in self.read(rows)]
+        return [example | {"augment": augment} for example in examples]
 
 
 def data_seed(args: Arguments) -> int:
