@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -106,8 +107,38 @@ def data_commands(captions: Path, photos: list[Path]) -> None:
             ours(f"push, {size}", f"push {prepared} {USER}/dialogues")
 
 
+def write_adapter(folder: Path, is_large: bool) -> None:
+    """Write a LoRA adapter for the default model, or for LLaVA-1.5-7B's shape with a quarter of its layers."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    from benchmarks.shapes import llava
+    from benchmarks.tools.job import LORA_RANK, LORA_TARGETS
+
+    base = DEFAULT_MODEL
+    if is_large:
+        base = str(folder.resolve() / "base")
+        shape = llava()
+        shape.config.text_config.num_hidden_layers //= 4
+        shape.model("cpu").save_pretrained(base)
+        shape.processor.save_pretrained(base)
+    lora = LoraConfig(r=LORA_RANK, target_modules=LORA_TARGETS, init_lora_weights=False)
+    get_peft_model(AutoModelForImageTextToText.from_pretrained(base), lora).save_pretrained(folder / "run")
+    AutoProcessor.from_pretrained(base).save_pretrained(folder / "run")
+
+
+def exporting(captions: Path, photos: list[Path]) -> None:
+    for size, is_large in (("256M", False), ("2.2B", True)):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            # In a process of its own, since a command's peak memory starts at that of this one.
+            with ProcessPoolExecutor(1) as pool:
+                pool.submit(write_adapter, Path(folder), is_large).result()
+            for dtype in ("float32", "bfloat16"):
+                ours(f"export to {dtype}, {size} weights", f"export {folder}/run {folder}/{dtype} --dtype {dtype}")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (scoring, data_commands, answering, large_rows)}
+    parts = {part.__name__: part for part in (scoring, data_commands, exporting, answering, large_rows)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("captions", type=Path, help="a small captions_NAME.json in COCO's layout")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
