@@ -14,14 +14,21 @@ job = Job.given()
 chat = CHATS[job.family]
 register_template(
     name="same",
-    format_prefix=EmptyFormatter(slots=[chat.start]),
-    format_user=StringFormatter(slots=[chat.question.format("{{content}}")]),
+    # The newline between two turns goes with the question, so that it is no label.
+    format_prefix=EmptyFormatter(slots=[chat.start.removesuffix("\n")]),
+    format_user=StringFormatter(slots=["\n" + chat.question.format("{{content}}")]),
     format_assistant=StringFormatter(slots=["{{content}}" + chat.end]),
     mm_plugin=get_mm_plugin(name="llava", image_token="<image>"),
 )
+# Its templates cannot add to an image, so what follows one is written into the data.
+rows = job.rows()
+for row in rows:
+    for message in row["messages"]:
+        message["content"] = message["content"].replace("<image>", chat.image)
+Path(job.output_dir, "work.json").write_text(json.dumps(rows))
 tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
 columns = {"messages": "messages", "images": "images"}
-entry = {"file_name": job.data, "formatting": "sharegpt", "columns": columns, "tags": tags}
+entry = {"file_name": "work.json", "formatting": "sharegpt", "columns": columns, "tags": tags}
 Path(job.output_dir, "dataset_info.json").write_text(json.dumps({"work": entry}))
 tuning = {
     "projector": {"finetuning_type": "full", "freeze_language_model": True, "freeze_multi_modal_projector": False},
