@@ -2,8 +2,9 @@
 
 import jinja2
 import pytest
+import torch
 from PIL import Image
-from runs import photo, prepare, read, train, write
+from runs import photo, prepare, read, saved_weights, train, write
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
@@ -11,6 +12,8 @@ import vlm_hf
 from vlm_hf.cli import main
 from vlm_hf.export.model import export
 from vlm_hf.modeling.default_system import with_default_system, without_default_system
+from vlm_hf.modeling.loading import load_weights
+from vlm_hf.modeling.merging import load_merged
 from vlm_hf.settings import make_config
 
 SYSTEM = "Say \"red\" {{ or }} 'bleu' \\n\n{% endif %} TEXT é 🙂"
@@ -61,6 +64,27 @@ def test_the_system_key_reaches_training_evaluation_and_the_export(tiny, data, t
     assert loss("export", data=tmp_path / "prepared") == pytest.approx(trained, rel=1e-5)
     with pytest.raises(vlm_hf.UserError, match="prepared with the system prompt 'Say red.'"):
         loss("export", data=tmp_path / "prepared", system="Other.")
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [("smolvlm", {"tune": "lora,projector"}), ("llava", {"use_dora": True}), ("qwen3_moe", {"bf16": True})],
+)
+def test_a_base_in_16_bits_is_not_widened_and_gives_the_same_export(name, keys, tiny, data, tmp_path):
+    load_weights(tiny(name), torch.bfloat16).save_pretrained(tmp_path / "base")
+    AutoProcessor.from_pretrained(tiny(name)).save_pretrained(tmp_path / "base")
+    run = str(tmp_path / "run")
+    train(run, model=tmp_path / "base", data=data, max_tiles=1, max_steps=2, **keys)
+    assert load_merged(run, torch.bfloat16).dtype == torch.bfloat16
+    main(["export", run, str(tmp_path / "direct"), "--dtype", "bfloat16"])
+    main(["export", run, str(tmp_path / "exact")])
+    main(["export", str(tmp_path / "exact"), str(tmp_path / "rounded"), "--dtype", "bfloat16"])
+    direct, rounded, base = (saved_weights(tmp_path / folder) for folder in ("direct", "rounded", "base"))
+    torch.testing.assert_close(direct, rounded, rtol=0, atol=0)
+    changed = [key for key in base if not torch.equal(direct[key], base[key])]
+    assert any("q_proj" in key for key in changed)
+    assert any("connector" in key for key in changed) == ("tune" in keys)
+    assert read(tmp_path / "direct/config.json") == read(tmp_path / "rounded/config.json")
 
 
 @pytest.mark.parametrize("name", ["llava", "llava_next", "onevision", "internvl", "qwen25", "qwen3", "gemma4"])

@@ -18,7 +18,8 @@ from vlm_hf.cli import main
 from vlm_hf.errors import UserError
 from vlm_hf.media.images import image_key
 from vlm_hf.modeling.grounded.matcher import MaskInputs, Matcher
-from vlm_hf.modeling.loading import load_merged, load_weights
+from vlm_hf.modeling.loading import load_weights
+from vlm_hf.modeling.merging import load_merged
 from vlm_hf.objectives import GroundedObjective
 from vlm_hf.sample.clutter import cluttered_scenes
 from vlm_hf.sources.annotations.rle import from_pixels

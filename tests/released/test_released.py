@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from vlm_hf import load_prepared
 from vlm_hf.cli import main
 from vlm_hf.errors import UserError
-from vlm_hf.modeling.loading import load_merged
+from vlm_hf.modeling.merging import load_merged
 
 ARCHIVE = Path(__file__).with_name("93e15ab.tar.xz")
 REPO = f"{USER}/released"

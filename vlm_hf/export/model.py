@@ -13,7 +13,7 @@ from vlm_hf.files import atomic_folder
 from vlm_hf.modeling.assemble.from_embeddings import restore_tower
 from vlm_hf.modeling.default_system import with_default_system
 from vlm_hf.modeling.grounded import is_grounded
-from vlm_hf.modeling.loading import load_merged
+from vlm_hf.modeling.merging import load_merged
 from vlm_hf.modeling.processors import load_processor
 from vlm_hf.modeling.rounding import round_updated
 from vlm_hf.modeling.run_file import RunFile, read_run_file
@@ -22,11 +22,11 @@ from vlm_hf.modeling.run_file import RunFile, read_run_file
 def export(config: Config, folder: Path, dtype: str = "float32") -> None:
     """Write `config.model`, with any adapter merged, and its processor to `folder`, which must be new or empty."""
     processor = load_processor(config)
-    model = load_merged(str(config.model))
+    precision = getattr(torch, dtype)
+    model = load_merged(str(config.model), precision)
     restore_tower(model, processor)
     if is_grounded(model.config):
         _fold_new_tokens(model)
-    precision = getattr(torch, dtype)
     round_updated(model, precision)
     _cast_floats(model, precision)
     model.generation_config.eos_token_id = Encoder(processor).stop_ids(model)
@@ -58,6 +58,9 @@ def _cast_floats(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            part.config.dtype = dtype
 
 
 @torch.no_grad()

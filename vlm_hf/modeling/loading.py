@@ -18,7 +18,6 @@ from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download,
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils import HFValidationError
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer, ParamWrapper
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -253,7 +252,7 @@ def stored_weights(
     name: str, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Yield some weights of the whole model `name`, each with its stored value in fp32, if `dtype` may round them."""
-    if not weights or dtype == torch.float32 or _is_stored_in(name, dtype):
+    if not weights or dtype == torch.float32 or is_stored_in(name, dtype):
         return
     if getattr(model_config(name), "quantization_config", None):
         return
@@ -289,28 +288,12 @@ def full_size(weight: torch.Tensor) -> int:
     return getattr(weight, "ds_numel", weight.numel())
 
 
-def _is_stored_in(name: str, dtype: torch.dtype) -> bool:
+def is_stored_in(name: str, dtype: torch.dtype) -> bool:
     stored = set()
     for file in _folder_of(name).glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             stored |= {tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118 (it is no dict)
     return stored == {SAFETENSORS_TYPES[dtype]}
-
-
-def load_merged(name: str) -> PreTrainedModel:
-    """Load one whole model. Adapters are merged in fp32, where no update is lost to rounding."""
-    model = load_weights(name, torch.float32)
-    if not isinstance(model, PeftModel):
-        return model
-    adapted = [_adapted_weight(key, layer) for key, layer in model.named_modules() if isinstance(layer, LoraLayer)]
-    merged = model.merge_and_unload()
-    mark_updated(merged.config, "merged", adapted)
-    return merged
-
-
-def _adapted_weight(name: str, layer: LoraLayer) -> str:
-    weight = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
-    return f"{plain_name(name)}.{weight}"
 
 
 def unwrapped(model: PreTrainedModel | PeftModel) -> PreTrainedModel:

@@ -41,12 +41,13 @@ def updated_weights(model: PreTrainedModel, origins: Iterable[Origin] = ("merged
 
 
 def round_updated(model: PreTrainedModel, dtype: torch.dtype, spared: Iterable[str] = ()) -> None:
-    """Round an fp32 model's marked weights to values that `dtype` can hold, and drop the marks."""
+    """Round a model's marked weights to values that `dtype` can hold, and drop the marks."""
     if dtype == torch.float32 or not has_updates(model.config):
         return
     for name in updated_weights(model) - set(spared):
         weight = model.get_parameter(name)
-        weight.data = round_stochastically(weight.data, dtype).to(weight.dtype)
+        if weight.dtype != dtype:
+            weight.data = round_stochastically(weight.data, dtype).to(weight.dtype)
     delattr(model.config, CONFIG_KEY)
 
 

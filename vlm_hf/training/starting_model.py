@@ -15,7 +15,8 @@ from vlm_hf.modeling.assemble.from_embeddings import restore_tower
 from vlm_hf.modeling.device import compute_dtype
 from vlm_hf.modeling.grounded import is_grounded
 from vlm_hf.modeling.grounded.build import ground
-from vlm_hf.modeling.loading import BASE, MODEL_FILES, at_commit, base_of, load_merged, model_config, split_revision
+from vlm_hf.modeling.loading import BASE, MODEL_FILES, at_commit, base_of, model_config, split_revision
+from vlm_hf.modeling.merging import load_merged
 from vlm_hf.modeling.rounding import has_updates, narrow_losslessly, round_updated, updated_weights
 from vlm_hf.modeling.run_file import read_run_file
 from vlm_hf.own_files import OwnFiles
