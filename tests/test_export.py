@@ -40,6 +40,9 @@ def test_the_system_key_reaches_training_evaluation_and_the_export(tiny, data, t
     keys = {"model": tiny("smolvlm"), "data": data, "max_tiles": 1}
     train(tmp_path / "run", **keys, system="Say red.", max_steps=1)
     main(["export", str(tmp_path / "run"), str(tmp_path / "export")])
+    for folder in ("run", "export"):  # a server may run as another user
+        files = [*(tmp_path / folder).glob("*.safetensors"), tmp_path / folder / "tokenizer.json"]
+        assert len(files) == 2 and files[0].stat().st_mode == files[1].stat().st_mode
     rows = prepare(**keys, system="Say red.")[1].splits["train"]
     stock = AutoProcessor.from_pretrained(tmp_path / "export")
     own = {"role": "system", "content": [{"type": "text", "text": "Be brief."}]}

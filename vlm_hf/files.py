@@ -136,6 +136,12 @@ def entries_of(folder: Path) -> list[str]:
     return sorted(name for name in names if not is_draft(folder / name))
 
 
+def make_weights_readable(folder: Path) -> None:
+    """Give a new folder's weights the mode that the umask gives any file. safetensors keeps them to their owner."""
+    for file in folder.glob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)
+
+
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft that becomes `folder`, which must be new or empty, if the block ends without an error."""

@@ -9,7 +9,7 @@ from vlm_hf.config import Config
 from vlm_hf.data.encoding import Encoder
 from vlm_hf.data.trained_on import copy_trained_on
 from vlm_hf.families import family_of
-from vlm_hf.files import atomic_folder
+from vlm_hf.files import atomic_folder, make_weights_readable
 from vlm_hf.modeling.assemble.from_embeddings import restore_tower
 from vlm_hf.modeling.default_system import with_default_system
 from vlm_hf.modeling.grounded import is_grounded
@@ -41,6 +41,7 @@ def export(config: Config, folder: Path, dtype: str = "float32") -> None:
     family_of(processor, model).publish_settings(model)
     with atomic_folder(folder.resolve()) as draft:
         model.save_pretrained(draft)
+        make_weights_readable(draft)
         processor.save_pretrained(draft)
         run_file.write(draft)
         copy_trained_on(config.model, draft)

@@ -176,7 +176,7 @@ def _require_outside(folder: Path, inputs: list[Input]) -> None:
 def _how_read(item: Input, report: ReadReport) -> str:
     notes = [format_and_columns(report.format, report.columns)]
     if item.source.split:
-        notes.append(f"split {item.source.split}")
+        notes.append(f"only the split {item.source.split} (`split` chooses another)")
     notes += [f"{count:,} rows of the split {split} left out" for split, count in report.other_splits.items()]
     return f"{item.source.name}: {', '.join(notes)}"
 

@@ -18,7 +18,7 @@ from vlm_hf.data.trained_on import TRAINED_ON, write_trained_on
 from vlm_hf.errors import UserError
 from vlm_hf.export.push_dataset import claim_repo
 from vlm_hf.export.push_model import push_model
-from vlm_hf.files import REPORT_PAGE, RESULTS, TRAINER_STATE, locked, read_json
+from vlm_hf.files import REPORT_PAGE, RESULTS, TRAINER_STATE, locked, make_weights_readable, read_json
 from vlm_hf.inference.ranks import StepFailure
 from vlm_hf.media.images import ImageFault
 from vlm_hf.modeling.loading import BASE, require_pinned_base
@@ -252,6 +252,8 @@ class Run:
             self.args.output_dir = self.ranks.from_first(str(draft))
             trainer.save_model()
             self.ranks.wait()
+            if draft:
+                make_weights_readable(draft)
         self.state = self.state.model_copy(update={"trained": True})
         if self.ranks.is_first:
             self.folder.discard_earlier()

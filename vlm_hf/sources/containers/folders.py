@@ -57,7 +57,7 @@ def layout_of(source: Source) -> Layout | None:
     if roboflow:
         raise UserError(
             f"each of its folders has a COCO file of its own. Give {folder / roboflow[0]} or another as data, "
-            "and that of the validation split as eval_data."
+            "and that of the validation split as eval_data. To predict on its images alone, set `format` to images."
         )
     splits = _by_split(data)
     suffixes = {suffix_of(name) for names in splits.values() for name in names}
