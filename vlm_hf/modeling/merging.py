@@ -17,7 +17,7 @@ from vlm_hf.modeling.rounding import mark_updated, round_stochastically
 def load_merged(name: str, precision: torch.dtype = torch.float32) -> PreTrainedModel:
     """Load a model that the caller will round to `precision`.
 
-    Where it is stored in that precision, only one weight at a time is held in fp32, which halves the memory.
+    Where it is stored in that precision, only one weight at a time is held in fp32, to save memory.
     """
     # A grounded model's new tokens are yet to be added to its embeddings, before those are rounded.
     is_narrow = is_stored_in(base_of(name) or name, precision) and not is_grounded(model_config(name))
