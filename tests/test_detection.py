@@ -260,6 +260,22 @@ def test_a_row_that_finds_nothing_is_scored_and_fractions_need_their_type(tiny, 
     assert data.report["sources"]["rows"]["dropped"] == {"malformed": 1}
 
 
+def test_the_boxes_of_the_sample_frame_the_drawn_shapes(tmp_path):
+    main(["sample-data", str(tmp_path / "sample"), "--sample", "detect"])
+    held_out = read(tmp_path / "sample/instances_val.json")
+    files = {image["id"]: image["file_name"] for image in held_out["images"]}
+    names = {category["id"]: category["name"] for category in held_out["categories"]}
+    share_of_box = {"square": 1, "circle": np.pi / 4, "triangle": 0.5}
+    assert len(held_out["annotations"]) >= 3 * len(files) > 0
+    for annotation in held_out["annotations"]:
+        x, y, width, height = annotation["bbox"]
+        pixels = np.asarray(Image.open(tmp_path / "sample" / files[annotation["image_id"]]))
+        box = pixels[y : y + height, x : x + width]
+        filled = (box == box[height // 2, width // 2]).all(axis=-1)
+        assert filled.any(axis=0).all() and filled.any(axis=1).all()
+        assert filled.mean() == pytest.approx(share_of_box[names[annotation["category_id"]]], abs=0.03)
+
+
 def test_the_folders_of_cvat_and_roboflow(tiny, tmp_path):
     for folder in ("cvat/annotations", "roboflow/train"):
         (tmp_path / folder).mkdir(parents=True)

@@ -272,7 +272,8 @@ def embed(args: argparse.Namespace) -> None:
 
 def sample_data_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("folder", type=Path)
-    sub.add_argument("--sample", default="", choices=["dpo", "grpo", "ground", "video"], help="default: the scenes")
+    samples = ["detect", "dpo", "grpo", "ground", "video"]
+    sub.add_argument("--sample", default="", choices=samples, help="default: the scenes")
 
 
 def sample_data(args: argparse.Namespace) -> None:

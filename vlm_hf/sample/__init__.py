@@ -20,7 +20,7 @@ OWN_IMAGES: dict[str, Callable[[Path], None]] = {
     "video": motion.write_motion,
     "dpo": pairs.write,
     "ground": clutter_files.write_clutter,
-    "detect": clutter_files.write_clutter,
+    "detect": clutter_files.write_detection,
     "region": clutter_files.write_clutter,
     "segment": clutter_files.write_clutter,
 }

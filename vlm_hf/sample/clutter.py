@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -11,9 +12,15 @@ from vlm_hf.sample.drawing import COLOURS, HEIGHT, SHAPES, WIDTH, Thing
 
 SCENES = {"train": 240, "val": 20}
 RADII = (24, 36)
+# For a small model to learn them as text on a CPU, boxes must use few numbers. So these scenes have their things on a grid.
+GRID_SCENES = {"train": 480, "val": 20}
+GRID_STEPS = (40, 30)
+GRID_SIDES = (50, 60, 70)
 GAP = 4  # pixels between the boxes of two things, and around the image
 LEAD = 40  # pixels by which "the leftmost" is to the left of the next
 DIRECTIONS = {"leftmost": (-1, 0), "rightmost": (1, 0), "highest": (0, -1), "lowest": (0, 1)}
+
+Corners = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -65,11 +72,19 @@ class ClutteredScene:
 
 
 def cluttered_scenes() -> list[ClutteredScene]:
-    splits = [split for split, count in SCENES.items() for _ in range(count)]
+    return _scenes(SCENES, _random_box)
+
+
+def scenes_on_a_grid() -> list[ClutteredScene]:
+    return _scenes(GRID_SCENES, _box_on_the_grid)
+
+
+def _scenes(counts: dict[str, int], draw_box: Callable[[random.Random], Corners]) -> list[ClutteredScene]:
+    splits = [split for split, count in counts.items() for _ in range(count)]
     scenes = []
     for number, split in enumerate(splits, start=1):
         rng = random.Random(f"things of {number}")
-        things = sorted(_placed(rng, _kinds(rng)), key=lambda thing: thing.box)
+        things = sorted(_placed(rng, _kinds(rng), draw_box), key=lambda thing: thing.box)
         scenes.append(ClutteredScene(number, split, dict(enumerate(things, start=10 * number))))
     return scenes
 
@@ -83,18 +98,28 @@ def _kinds(rng: random.Random) -> list[tuple[str, str]]:
     return kinds[: rng.randint(3, 5)]
 
 
-def _placed(rng: random.Random, kinds: list[tuple[str, str]]) -> list[Thing]:
+def _placed(
+    rng: random.Random, kinds: list[tuple[str, str]], draw_box: Callable[[random.Random], Corners]
+) -> list[Thing]:
     """Return a thing of each kind, at random places where none touches another."""
     while True:
-        things = [Thing(colour, shape, "small", _random_box(rng)) for colour, shape in kinds]
+        things = [Thing(colour, shape, "small", draw_box(rng)) for colour, shape in kinds]
         if all(_are_apart(one, other) for one, other in combinations(things, 2)):
             return things
 
 
-def _random_box(rng: random.Random) -> tuple[int, int, int, int]:
+def _random_box(rng: random.Random) -> Corners:
     side = 2 * rng.randint(*RADII)
     left = rng.randint(GAP, WIDTH - side - GAP)
     top = rng.randint(GAP, HEIGHT - side - GAP)
+    return left, top, left + side, top + side
+
+
+def _box_on_the_grid(rng: random.Random) -> Corners:
+    side = rng.choice(GRID_SIDES)
+    across, down = GRID_STEPS
+    left = rng.randrange(GAP, WIDTH - side - GAP, across)
+    top = rng.randrange(GAP, HEIGHT - side - GAP, down)
     return left, top, left + side, top + side
 
 

@@ -1,21 +1,19 @@
-"""The sample of the grounding recipe: the cluttered scenes as COCO's instances, RefCOCO's phrases and GranD-f."""
+"""The samples of grounding and detection: cluttered scenes as COCO's instances, RefCOCO's phrases and GranD-f."""
 
 import json
 import pickle
 from pathlib import Path
 
-from vlm_hf.sample.clutter import SCENES, ClutteredScene, cluttered_scenes
-from vlm_hf.sample.grounding import grounded_caption, instances
+from vlm_hf.sample.clutter import GRID_SCENES, SCENES, ClutteredScene, cluttered_scenes, scenes_on_a_grid
+from vlm_hf.sample.grounding import boxes_of_shapes, grounded_caption, instances
 
 MASKED_SCENES = 60  # of each split have phrases and grounded captions, since SAM takes seconds for each on a CPU
 
 
 def write_clutter(folder: Path) -> None:
-    (folder / "images").mkdir()
     (folder / "refer").mkdir()
     everything = cluttered_scenes()
-    for scene in everything:
-        scene.image().save(folder / scene.file)
+    _write_images(folder, everything)
     masked = []
     for split in SCENES:
         chosen = [scene for scene in everything if scene.split == split]
@@ -24,6 +22,20 @@ def write_clutter(folder: Path) -> None:
         (folder / f"gcg_{split}.json").write_text(json.dumps(_grounded_captions(chosen[:MASKED_SCENES])))
     (folder / "refer/instances.json").write_text(json.dumps(instances(masked, "../")))
     (folder / "refer/refs(unc).p").write_bytes(pickle.dumps(_refs(masked), protocol=2))
+
+
+def write_detection(folder: Path) -> None:
+    everything = scenes_on_a_grid()
+    _write_images(folder, everything)
+    for split in GRID_SCENES:
+        chosen = [scene for scene in everything if scene.split == split]
+        (folder / f"instances_{split}.json").write_text(json.dumps(boxes_of_shapes(chosen)))
+
+
+def _write_images(folder: Path, scenes: list[ClutteredScene]) -> None:
+    (folder / "images").mkdir()
+    for scene in scenes:
+        scene.image().save(folder / scene.file)
 
 
 def _refs(scenes: list[ClutteredScene]) -> list[dict]:

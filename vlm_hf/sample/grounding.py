@@ -113,6 +113,19 @@ def instances(scenes: Sequence[Scene | ClutteredScene], prefix: str = "") -> dic
     }
 
 
+def boxes_of_shapes(scenes: Sequence[ClutteredScene]) -> dict[str, list]:
+    """Return COCO's instances without masks, and with a class for each shape."""
+    annotations = []
+    for scene in scenes:
+        for number, thing in scene.things.items():
+            annotations.append(_annotation(number, scene.id, thing, category_id=SHAPES.index(thing.shape) + 1))
+    return {
+        "images": [scene.entry for scene in scenes],
+        "annotations": annotations,
+        "categories": [{"id": number, "name": name} for number, name in enumerate(SHAPES, 1)],
+    }
+
+
 def refs(scenes: list[Scene]) -> list[dict]:
     found = []
     for scene, number, thing in _things(scenes):
