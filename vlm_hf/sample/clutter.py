@@ -12,7 +12,7 @@ from vlm_hf.sample.drawing import COLOURS, HEIGHT, SHAPES, WIDTH, Thing
 
 SCENES = {"train": 240, "val": 20}
 RADII = (24, 36)
-# For a small model to learn them as text on a CPU, boxes must use few numbers. So these scenes have their things on a grid.
+# A small model learns boxes as text on a CPU only if they use few numbers. So these scenes have their things on a grid.
 GRID_SCENES = {"train": 480, "val": 20}
 GRID_STEPS = (40, 30)
 GRID_SIDES = (50, 60, 70)
