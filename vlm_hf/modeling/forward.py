@@ -49,7 +49,7 @@ class Forward:
 
     def with_features(self, batch: Batch) -> Batch:
         """Encode the batch's images, and return it with their features in place of their pixels."""
-        images = replace(_images_of(batch), cached=self._features(batch), tower_inputs=[])
+        images = replace(_images_of(batch), cached=self._features(batch), tower_inputs=[], last_keys=[])
         return replace(batch, images=images)
 
     def language_inputs(self, batch: Batch, noise_alpha: float | None = None) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Forward:
         if images.last_keys:
             self.last_features.clear()
             # Copies, since a view would keep the features of the whole batch alive.
-            self.last_features.update({key: features[key].clone() for key in images.last_keys})
+            self.last_features.update({key: features[key].clone() for key in set(images.last_keys)})
         return features
 
     def _encode(self, batch: Batch, inputs: TowerInput) -> Tensors:

@@ -20,7 +20,11 @@ def load_merged(name: str, precision: torch.dtype = torch.float32) -> PreTrained
     Where it is stored in that precision, only one weight at a time is held in fp32, to save memory.
     """
     # A grounded model's new tokens are yet to be added to its embeddings, before those are rounded.
-    is_narrow = is_stored_in(base_of(name) or name, precision) and not is_grounded(model_config(name))
+    is_narrow = (
+        precision != torch.float32
+        and is_stored_in(base_of(name) or name, precision)
+        and not is_grounded(model_config(name))
+    )
     dtype = precision if is_narrow else torch.float32
     model = load_weights(name, dtype)
     if not isinstance(model, PeftModel):
