@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from vlm_hf.batching.prefix_tree import build_prefix_tree
 from vlm_hf.modeling.kernels.attention import tiled_attention
+from vlm_hf.modeling.kernels.tiles import attend_in_tiles, unmasked_tiles
 
 
 def tree_and_mask(pieces, window):
@@ -26,12 +27,14 @@ def both(pieces, window, heads, dtype=torch.float32):
     """Outputs and gradients: ours, and torch's in fp64. Without a window, as in a tower."""
     tree, mask = tree_and_mask(pieces, window) if window else (None, None)
     module = SimpleNamespace(is_causal=bool(window), layer_idx=0, config=SimpleNamespace(sliding_window=window))
-    module.num_key_value_groups = 4 // heads
     generator = torch.Generator().manual_seed(sum(pieces))
     shapes = [(1 if window else 2, count, sum(pieces), 8) for count in (4, heads, heads, 4)]
     *inputs, upstream = (torch.randn(shape, generator=generator) for shape in shapes)
     ours, theirs = ([part.to(dtype).to(kind).detach().requires_grad_() for part in inputs] for kind in (dtype, float))
-    output, _ = tiled_attention(module, *ours, None, tree, scaling=0.3)
+    if window or dtype == torch.bfloat16:
+        output, _ = tiled_attention(module, *ours, None, tree, scaling=0.3)
+    else:  # the backend would leave this to SDPA, but only fp32 holds a tower's tiles to a tight tolerance
+        output = attend_in_tiles(*ours, unmasked_tiles(2, sum(pieces)), 0.3)
     right = scaled_dot_product_attention(*theirs, mask, scale=0.3, enable_gqa=True)
     for side, result in ((ours, output.transpose(1, 2)), (theirs, right)):
         yield [result, *torch.autograd.grad(result, side, upstream.to(result.dtype))]
